@@ -1,0 +1,1 @@
+"""Errors, validation and file handling that every layer shares."""

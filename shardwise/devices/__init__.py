@@ -1,0 +1,1 @@
+"""Devices, clusters and the catalogue of known hardware."""

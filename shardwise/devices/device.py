@@ -1,0 +1,53 @@
+"""One model of device, as data."""
+
+from enum import StrEnum
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from shardwise.common.schema import Bytes, Record
+
+
+class DeviceKind(StrEnum):
+    """Which estimator and which runtime rules apply."""
+
+    CUDA = "cuda"
+    CPU = "cpu"
+    MTIA = "mtia"
+
+
+class Calibration(Record):
+    """Coefficients fitted to measurements, and their error on shapes left out of the fit."""
+
+    backend: str
+    hardware: str
+    coefficients: dict[str, NonNegativeFloat]
+    median_error: NonNegativeFloat
+    p90_error: NonNegativeFloat
+
+
+class Device(Record):
+    """Bandwidths are in GB/s per direction.
+
+    A CPU device describes a whole host: its ranks share the memory, its bandwidth and the cores.
+    """
+
+    name: str = Field(min_length=1)
+    kind: DeviceKind
+    memory_bytes: Bytes = Field(gt=0)
+    memory_gb_s: PositiveFloat
+    cache_bytes: Bytes = 0
+    cache_gb_s: PositiveFloat | None = None
+    cores: PositiveInt | None = None
+    #: Between two devices of one host. None: they talk over the host link.
+    link_gb_s: PositiveFloat | None = None
+    host_link_gb_s: PositiveFloat = 32.0
+    #: Between hosts, per device.
+    network_gb_s: PositiveFloat = 12.5
+    ranks_per_host: PositiveInt = 8
+    host_memory_bytes: Bytes = 0
+    #: Where the figures come from, and which are assumed.
+    source: str = ""
+    calibration: Calibration | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.kind, self.memory_bytes))

@@ -1,0 +1,1 @@
+"""Plans and comparisons as terminal output, HTML and DataFrames."""

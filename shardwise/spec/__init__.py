@@ -1,0 +1,1 @@
+"""Tables, models, constraints and plans: frozen data, its validation and its files."""
