@@ -1,0 +1,32 @@
+"""Figures and names as text. Imports nothing heavy: the command line loads it at start."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def printable(text: str) -> str:
+    """`text` with control, format and line-breaking characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """A time, with fewer decimals as it grows."""
+    return f"{value:,.{3 if abs(value) < 10 else 2 if abs(value) < 100 else 1}f}"
+
+
+def rank_ranges(ranks: Iterable[int], limit: int = 4) -> str:
+    """Such as "0-3, 8, 12-15". Runs past `limit` are counted, not listed."""
+    ordered = sorted(set(ranks))
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    listed = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:limit]]
+    rest = sum(map(len, runs[limit:]))
+    return ", ".join(listed) + (f" +{rest:,} more" if rest else "")
