@@ -15,6 +15,9 @@ _EXPORTS = {
     "Plan": "spec.plan",
     "ShardwiseError": "common.errors",
     "Table": "spec.table",
+    "dtensor_state_dict": "kernels.collect",
+    "full_state_dict": "kernels.collect",
+    "load_full_state_dict": "kernels.collect",
 }
 __all__ = sorted(_EXPORTS)
 
