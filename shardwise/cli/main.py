@@ -1,5 +1,6 @@
 """The `shardwise` command: its table of subcommands, and the one place that reports failures."""
 
+import functools
 import importlib
 import io
 import os
@@ -62,8 +63,9 @@ def cli() -> None:
 
 def run(args: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit status."""
+    warn_once = functools.cache(functools.partial(_tell, "Warning"))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _tell("Warning", message)
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
             status = cli.main(args, "shardwise", standalone_mode=False)
             sys.stdout.flush()

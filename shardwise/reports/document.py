@@ -1,7 +1,7 @@
 """A report's content, apart from its medium: the terminal, Markdown and HTML all render it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,8 @@ class Bar:
     """A cell that draws a share, from 0 to 1."""
 
     share: float
+    #: Milliseconds by phase, for a medium that can colour the bar's parts.
+    phase_ms: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ def phases(plan: Plan) -> Section:
         share = slowest_ms / plan.step_ms if plan.step_ms else 0.0
         mean_ms = fmean(load.phase_ms[phase] for load in plan.ranks)
         rank = str(slowest(plan, phase).rank) if slowest_ms > mean_ms * 1.0001 else "all"
-        rows.append([phase, figure(slowest_ms), Bar(share), f"{share:.0%}", figure(mean_ms), rank])
+        bar = Bar(share, {phase: slowest_ms})
+        rows.append([phase, figure(slowest_ms), bar, f"{share:.0%}", figure(mean_ms), rank])
     headers = ("phase", "ms", "", "of step", "mean ms", "slowest rank")
     title = "Phases (estimated; each waits for its slowest rank)"
     return Section(title, grid=Grid(headers, "<><>>>", rows))
@@ -178,6 +179,12 @@ def describe_placement(placement: Placement) -> str:
 
 def weight_bytes(table: Table) -> int:
     return table.rows * table.dim * table.dtype.bits // 8
+
+
+def imbalance(plan: Plan) -> float:
+    """The step over the mean rank's busy time: 1 when no rank ever waits for another."""
+    busy_ms = fmean(load.total_ms for load in plan.ranks)
+    return plan.step_ms / busy_ms if busy_ms else 1.0
 
 
 def fill(load: RankLoad) -> float:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.text import Text
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 from shardwise.reports.document import Bar, Cell, Grid, Remark, Section
 from shardwise.reports.plan import plan_sections
@@ -19,6 +20,7 @@ BAR_WIDTH = 20
 #: A column of words or bars is never squeezed below this.
 NARROWEST = 8
 GUTTER = "  "
+_BAR = Style(color="cyan")
 
 
 def print_plan(plan: Plan, *, everything: bool = False) -> None:
@@ -30,48 +32,51 @@ def print_sections(sections: Iterable[Section]) -> None:
     width = None if sys.stdout.isatty() else PIPE_WIDTH
     console = Console(file=sys.stdout, width=width, force_jupyter=False)
     page = _Page(max(console.width, 40), console.encoding)
-    blocks = (Text("\n").join(page.section(section)) for section in sections)
-    console.print(Text("\n\n").join(blocks), soft_wrap=True)
+    console.print(Segments(page.render(sections)), crop=False)
+
+
+def as_text(sections: Iterable[Section]) -> str:
+    return "".join(part.text for part in _Page(PIPE_WIDTH, "utf-8").render(sections)).rstrip()
 
 
 class _Page:
-    """Lays out lines. Users' text goes in as `Text`, which rich never reads as markup."""
+    """Lays out lines. Users' text goes in as segments, which rich never reads as markup."""
 
     def __init__(self, width: int, encoding: str) -> None:
         self.width = width
         self.encoding = encoding
 
-    def section(self, section: Section) -> Iterator[Text]:
-        yield from (Text(line, "bold") for line in self._wrap(section.title, "", ""))
-        label_width = max((len(label) for label, _ in section.facts), default=0)
-        for label, value in section.facts:
-            lead = GUTTER + label.ljust(label_width) + GUTTER
-            yield from map(Text, self._wrap(value, lead, " " * len(lead)))
-        if section.grid:
-            yield from self._grid(section.grid)
-        bullet = "" if section.grid else "- "
-        for sentence in section.sentences:
-            yield from map(Text, self._wrap(sentence, GUTTER + bullet, GUTTER + " " * len(bullet)))
+    def render(self, sections: Iterable[Section]) -> Iterator[Segment]:
+        for index, section in enumerate(sections):
+            yield Segment("\n" if index else "")
+            yield from self._wrap(section.title, "", "", Style(bold=True))
+            label_width = max((len(label) for label, _ in section.facts), default=0)
+            for label, value in section.facts:
+                lead = GUTTER + label.ljust(label_width) + GUTTER
+                yield from self._wrap(value, lead, " " * len(lead))
+            if section.grid:
+                yield from self._grid(section.grid)
+            bullet = "" if section.grid else "- "
+            for sentence in section.sentences:
+                yield from self._wrap(sentence, GUTTER + bullet, GUTTER + " " * len(bullet))
 
     def _safe(self, text: str) -> str:
         return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
-    def _wrap(self, text: str, first: str, rest: str) -> list[str]:
-        return textwrap.wrap(
-            self._safe(text),
-            self.width,
-            initial_indent=first,
-            subsequent_indent=rest,
-            break_on_hyphens=False,
-        )
+    def _wrap(
+        self, text: str, first: str, rest: str, style: Style | None = None
+    ) -> Iterator[Segment]:
+        wrapper = textwrap.TextWrapper(self.width, first, rest, break_on_hyphens=False)
+        for line in wrapper.wrap(self._safe(text)):
+            yield from (Segment(line, style), Segment.line())
 
-    def _grid(self, grid: Grid) -> Iterator[Text]:
+    def _grid(self, grid: Grid) -> Iterator[Segment]:
         rows = [[self._safe(c) if isinstance(c, str) else c for c in row] for row in grid.rows]
         widths = self._widths(grid, rows)
         titles = [textwrap.wrap(h, w) for h, w in zip(grid.headers, widths, strict=True)]
         for depth in range(max(map(len, titles)), 0, -1):
             words = [title[-depth] if depth <= len(title) else "" for title in titles]
-            yield from self._row(words, widths, grid.align, "dim")
+            yield from self._row(words, widths, grid.align, Style(dim=True))
         for row in rows:
             yield from self._row(row, widths, grid.align)
 
@@ -94,20 +99,21 @@ class _Page:
         return widths
 
     def _row(
-        self, row: Sequence[Cell], widths: list[int], align: str, style: str = ""
-    ) -> Iterator[Text]:
+        self, row: Sequence[Cell], widths: list[int], align: str, style: Style | None = None
+    ) -> Iterator[Segment]:
         columns = [self._cell(cell, widths, index) for index, cell in enumerate(row)]
         for depth in range(max(map(len, columns))):
-            line = Text(style=style)
+            blanks = 0  # Written only when something follows them.
             for cell, parts, width, side in zip(row, columns, widths, align, strict=False):
                 part = parts[depth] if depth < len(parts) else ""
-                pad = " " * (width - cell_len(part))
-                right = side == ">" and not isinstance(cell, Remark)
-                line.append(GUTTER + pad * right)
-                line.append(part, "cyan" if isinstance(cell, Bar) else None)
-                line.append(pad * (not right))
-            line.rstrip()
-            yield line
+                pad = width - cell_len(part)
+                before = pad if side == ">" and not isinstance(cell, Remark) else 0
+                blanks += len(GUTTER) + before
+                if part:
+                    yield Segment(" " * blanks + part, _BAR if isinstance(cell, Bar) else style)
+                    blanks = 0
+                blanks += pad - before
+            yield Segment.line()
 
     def _cell(self, cell: Cell, widths: list[int], index: int) -> list[str]:
         width = widths[index]
