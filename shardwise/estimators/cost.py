@@ -4,6 +4,7 @@ A step costs the sum, over phases, of the slowest rank in that phase. A rank's t
 the sum of its shards' times, of every table's common time, and of each distinct charge.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -62,5 +63,14 @@ class CostModel(Protocol):
     host_pool_ranks: int
 
     def cost(self, table: Table, layout: Layout, device: Device) -> Cost:
-        """As if every shard were on `device`. Does not depend on the table's name or rules."""
+        """As if every shard were on `device`."""
         ...
+
+    def signature(self, table: Table) -> Hashable:
+        """Equal for tables that cost the same under every layout."""
+        ...
+
+
+def traits(table: Table) -> Hashable:
+    """Everything about a table but its name and its rules."""
+    return tuple(value for key, value in vars(table).items() if key not in ("name", "constraint"))

@@ -8,7 +8,7 @@ from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
 from shardwise.estimators import memory, skew
 from shardwise.estimators.collectives import Links
-from shardwise.estimators.cost import Charge, Cost
+from shardwise.estimators.cost import Charge, Cost, traits
 from shardwise.estimators.kinds import KINDS, coefficients
 from shardwise.estimators.work import Amount, Work
 from shardwise.spec.layout import Kernel, Layout, Sharding
@@ -23,6 +23,7 @@ class Estimator:
 
     name = "shardwise"
     phases: tuple[str, ...] = PHASES
+    signature = staticmethod(traits)
 
     def __init__(self, model: Model, cluster: Cluster) -> None:
         self.model, self.cluster = model, cluster
