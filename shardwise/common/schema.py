@@ -1,31 +1,112 @@
-"""Frozen, validated records, whose validation failures are `InputError`s."""
+"""Frozen, validated records, whose validation failures are `InputError`s that read well."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Self
+import types
+import typing
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    NonNegativeInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from shardwise.common.errors import InputError
+from shardwise.common import values
+from shardwise.common.errors import InputError, suggest
+from shardwise.common.units import parse_bytes
 
 Location = tuple[str | int, ...]
+#: Turns a field's location into words, such as "tables.csv, line 3, rows".
+Where = Callable[[Location], str]
 
 #: A count of bytes, given as a number or as text such as "40GiB".
-if TYPE_CHECKING:
-    Bytes = int
-else:
-    Bytes = Annotated[ByteSize, AfterValidator(int)]
+Bytes = Annotated[NonNegativeInt, BeforeValidator(parse_bytes)]
+
+_MESSAGES = {
+    "missing": "a value is required. Add it.",
+    "greater_than": "{value} is too small. Give a number above {gt:,g}.",
+    "greater_than_equal": "{value} is too small. Give {ge:,g} or more.",
+    "less_than": "{value} is too large. Give a number below {lt:,g}.",
+    "less_than_equal": "{value} is too large. Give at most {le:,.0f}.",
+    "finite_number": "{value} is not a finite number. Give one.",
+    "int_from_float": "{value} is not a whole number. Give one.",
+    "int_parsing_size": "{value} is too large. Give a smaller number.",
+    "int_type": "{value} is not a whole number. Give one.",
+    "float_type": "{value} is not a number. Give one.",
+    "string_type": "{value} is not text. Put it in quotes.",
+    "string_too_short": "it is empty. Fill it in.",
+    "string_too_long": "{value} is too long. Keep it to {max_length} characters.",
+    "too_short": "it has too few entries. Give at least {min_length}.",
+    "too_long": "it has too many entries. The limit is {max_length:,}.",
+    "model_type": "{value} is not a set of keys and values. Write it as `key: value` pairs.",
+    "dict_type": "{value} is not a set of keys and values. Write it as `key: value` pairs.",
+}
+
+
+class UnknownKeyError(ValueError):
+    """A key that a record does not have. It carries the key, so that its line can be found."""
+
+    def __init__(self, key: object, known: list[str]) -> None:
+        super().__init__(f"this key is not known. {suggest(str(key), known)}")
+        self.key = str(key)
 
 
 def dotted(location: Location) -> str:
     return ".".join(map(str, location))
 
 
-def describe(error: ValidationError, where: Callable[[Location], str] = dotted) -> str:
+def describe(error: ValidationError, where: Where = dotted) -> str:
     """The first fault in `error`, placed by `where`."""
     fault = error.errors()[0]
-    place = where(fault["loc"])
-    message = fault["msg"].removeprefix("Value error, ")
+    location, context = fault["loc"], fault.get("ctx", {})
+    if isinstance(cause := context.get("error"), UnknownKeyError):
+        location += (cause.key,)
+    if template := _MESSAGES.get(fault["type"]):
+        message = template.format(value=values.shown(fault["input"]), **context)
+    elif cause:
+        message = str(cause)
+    else:
+        message = f"{values.shown(fault['input'])} is not valid. {fault['msg']}."
+    place = where(location)
     return f"{place}: {message}" if place else message
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _reader(annotation: Any) -> Callable[[Any], Any]:
+    """What turns a value, as a person may have typed it, into one of the annotated type."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _unchanged if annotation == Bytes else _reader(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        read = _reader(arguments[0])
+        return lambda value: None if value is None else read(value)
+    if origin is tuple and arguments[-1] is Ellipsis:
+        read, ranges = _reader(arguments[0]), arguments[0] in (int, NonNegativeInt)
+        return lambda value: tuple(map(read, values.items(value, ranges)))
+    if origin is Literal:
+        return lambda value: values.choice(value, arguments, {})
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        names = [member.value for member in annotation]
+        aliases = annotation.aliases() if hasattr(annotation, "aliases") else {}
+        return lambda value: value if value in names else values.choice(value, names, aliases)
+    if annotation in (int, float):
+        return values.number
+    return values.truth if annotation is bool else _unchanged
+
+
+@cache
+def _field_reader(record: type[BaseModel], name: str) -> Callable[[Any], Any]:
+    return _reader(typing.get_type_hints(record, include_extras=True)[name])
 
 
 if TYPE_CHECKING:
@@ -44,7 +125,33 @@ class Record(BaseModel, metaclass=_RecordType):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, data: object, where: Callable[[Location], str] = dotted) -> Self:
+    def known_keys(cls) -> list[str]:
+        """The keys that a file or a call may give."""
+        return list(cls.model_fields)
+
+    @classmethod
+    def arrange(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """From `known_keys` to fields, for records that take more keys than they have fields."""
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        known = cls.known_keys()
+        for name in data:
+            if name not in known:
+                raise UnknownKeyError(name, known)
+        return cls.arrange(dict(data))
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_value(cls, value: Any, info: ValidationInfo) -> Any:
+        return _field_reader(cls, info.field_name)(value)
+
+    @classmethod
+    def parse(cls, data: object, where: Where = dotted) -> Self:
         """Validate `data` from a file. `where` turns a field's location into words."""
         try:
             return cls.model_validate(data)
@@ -53,4 +160,9 @@ class Record(BaseModel, metaclass=_RecordType):
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
-        return type(self)(**{**dict(self), **changes})
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return type(self)(**{**fields, **changes})
+
+    def to_data(self) -> dict[str, Any]:
+        """What `parse` reads back, as plain values, less the fields at their defaults."""
+        return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,98 @@
+"""CSV files as spreadsheets save them: any delimiter, titles above the header, either decimal mark."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from shardwise.common.errors import InputError
+
+DELIMITERS = (",", ";", "\t", "|", " ")
+#: How far down a header is looked for.
+MAX_TITLE_LINES = 50
+
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DIGITS_AND_MARKS = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
+_DIGIT_GROUPS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
+_SWAP_MARKS = str.maketrans(".,", ",.")
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def clean(cell: str) -> str:
+    """A cell less its padding, and less the wrapping that keeps a spreadsheet from converting it."""
+    cell = cell.strip().strip("\ufeff\u200b")
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def find_header(lines: list[str], score: Callable[[list[str]], int]) -> tuple[int, str] | None:
+    """The index and the delimiter of the first line whose cells score highest, if above zero."""
+    best, found = 0, None
+    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
+        for delimiter in DELIMITERS:
+            try:
+                cells = next(_reader([line], delimiter), [])
+            except csv.Error:
+                continue
+            if (points := score([clean(cell) for cell in cells])) > best:
+                best, found = points, (index, delimiter)
+    return found
+
+
+def read_rows(
+    lines: Iterable[str], delimiter: str, first_line: int, source: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells, less the rows that are empty or comments."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = first_line
+    try:
+        for row in reader:
+            cells = [clean(cell) for cell in row]
+            if any(cells):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{source}, line {line}: this is not valid CSV: {error}. Check its quotes."
+        ) from None
+
+
+def decimal_mark(cell: str) -> str | None:
+    """The decimal mark that a number can only have been written with, if it gives that away."""
+    cell = _DIGIT_GROUPS.sub("", cell)
+    marks = re.findall("[.,]", cell)
+    if not marks or not _DIGITS_AND_MARKS.fullmatch(cell) or _EITHER_WAY.fullmatch(cell):
+        return None
+    return marks[-1] if marks.count(marks[-1]) == 1 else marks[-1].translate(_SWAP_MARKS)
+
+
+def with_decimal_point(cell: str, marks: set[str], delimiter: str, whole: bool) -> str:
+    """A number's text with a point as its decimal mark.
+
+    `marks` are those that the file's other numbers give away. They decide whether 1,500 is
+    fifteen hundred. Failing that, only what cannot reasonably mean anything else is accepted.
+    """
+    mark = decimal_mark(cell)
+    if _EITHER_WAY.fullmatch(cell):
+        written = cell[-4]
+        if whole and not cell.endswith("000"):
+            mark = written.translate(_SWAP_MARKS)
+        elif len(marks) == 1:
+            (mark,) = marks
+        elif not marks and delimiter != ";" and written == ("," if whole else "."):
+            mark = "."
+        else:
+            as_whole, as_fraction = cell.replace(written, ""), float(cell.replace(",", "."))
+            raise ValueError(
+                f"{cell!r} may mean {as_whole} or {as_fraction:g}. Write it with no thousands "
+                "separator, and with fewer or more than three decimals."
+            )
+    return cell.translate(_SWAP_MARKS) if mark == "," else cell
+
+
+def to_csv(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,236 @@
+"""YAML and JSON files: read within limits, with a line for every fault, and written back.
+
+YAML scalars are read as text, and each field's type converts them. So a table named `no` or
+`007` keeps its name.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.common import values
+from shardwise.common.errors import InputError
+from shardwise.common.files import PathLike, read_text, write_text
+from shardwise.common.schema import Location
+from shardwise.common.units import MIB
+
+MAX_FILE_BYTES = 64 * MIB
+MAX_DEPTH = 20
+#: Of a YAML file with its aliases written out.
+MAX_VALUES = 5_000_000
+
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = ("~", "null", "Null", "NULL")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Check that it is the file you mean."
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file's data, and the means to say where in the file a value stands."""
+
+    source: str
+    text: str
+    data: Any
+
+    def where(self, location: Location) -> str:
+        """The file, the line, and the last key of `location`."""
+        line = self._line(location)
+        field = [part for part in location if isinstance(part, str)][-1:]
+        return ", ".join([self.source, *([f"line {line}"] if line else []), *field])
+
+    def error(self, location: Location, message: str) -> InputError:
+        return InputError(f"{self.where(location)}: {message}")
+
+    def fields(self, what: str, version: int) -> dict[str, Any]:
+        """The top-level keys of a file in a known version of its format, less that version."""
+        if not isinstance(self.data, dict):
+            raise InputError(
+                f"{self.source} is not a {what} file: it has no keys and values. "
+                "Check that it is the file you mean."
+            )
+        fields = dict(self.data)
+        found = str(fields.pop("format_version", 1))
+        if not re.fullmatch(r"[1-9]\d{0,8}(\.0)?", found):
+            message = f"{values.shown(found)} is not a version. Write {version}."
+            raise self.error(("format_version",), message)
+        if float(found) > version:
+            raise self.error(
+                ("format_version",),
+                f"version {found} of the {what} format is newer than this Shardwise reads "
+                f"({version}). Upgrade Shardwise.",
+            )
+        return fields
+
+    def _line(self, location: Location) -> int | None:
+        """Of the deepest part of `location` that the file has. JSON is read as YAML for this."""
+        if not location or len(self.text) > MAX_FILE_BYTES // 8:
+            return None
+        try:
+            _check_size(self.text, self.source)
+            node = yaml.compose(self.text.replace("\\ud", "\\u0"), _Loader)
+        except (yaml.YAMLError, InputError):
+            return None
+        line = None
+        for part in location:
+            if isinstance(node, yaml.MappingNode):
+                for name, value in node.value:
+                    if name.value == part:
+                        line, node = name.start_mark.line + 1, value
+            elif isinstance(node, yaml.SequenceNode) and part in range(len(node.value)):
+                node = node.value[part]
+                line = node.start_mark.line + 1
+        return line
+
+
+def read_document(path: PathLike) -> Document:
+    text = read_text(path, MAX_FILE_BYTES)
+    parse = parse_json if Path(path).suffix.lower() == ".json" else parse_yaml
+    return parse(text, str(path))
+
+
+def parse_json(
+    text: str, source: str, convert: Callable[[dict[str, Any]], Any] | None = None
+) -> Document:
+    """`convert` replaces each object as soon as it is read, which keeps a large file lean."""
+
+    def read_object(pairs: list[tuple[str, Any]]) -> Any:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            names = [name for name, _ in pairs]
+            repeated = next(name for name in names if fields.pop(name, names) is names)
+            if len(text) <= MAX_FILE_BYTES // 8:
+                parse_yaml(text, source)  # Finds the line.
+            raise InputError(f"{source}, {repeated}: this key is given twice. Keep one.")
+        return convert(fields) if convert else fields
+
+    try:
+        data = json.loads(text, object_pairs_hook=read_object)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{source}, line {error.lineno}: this is not valid JSON: {error.msg} (column "
+            f"{error.colno}). Check the commas, quotes and brackets; JSON takes no comments."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{source}: {_TOO_DEEP}") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"{source}: a number has thousands of digits. Shorten it.") from None
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        nested = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [
+            inner
+            for item in nested
+            if not isinstance(item, str) and hasattr(item, "__iter__")
+            for inner in item
+            if isinstance(inner, dict | list)
+        ]
+    if level:
+        raise InputError(f"{source}: {_TOO_DEEP}")
+    return Document(source, text, data)
+
+
+def parse_yaml(text: str, source: str) -> Document:
+    try:
+        _check_size(text, source)
+        root = yaml.compose(text, _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or getattr(error, "reason", error)
+        place = f"{source}, line {mark.line + 1}" if mark else source
+        raise InputError(
+            f"{place}: this is not valid YAML: {problem}. Check the quotes, the brackets and "
+            "the indentation, which takes spaces, not tabs."
+        ) from None
+    return Document(source, text, _plain(root, source) if root else None)
+
+
+def _check_size(text: str, source: str) -> None:
+    """Refuse YAML that is too deep or too large once its aliases are written out."""
+    anchors: dict[str, tuple[int, int]] = {}  # The values and the levels that each stands for.
+    opened: list[list[Any]] = []  # Anchor, count at the start, deepest level inside.
+    count = 0
+    for event in yaml.parse(text, _Loader):
+        place = f"{source}, line {event.start_mark.line + 1}"
+        level = len(opened)
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, count, level + 1])
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, level = opened.pop()
+            anchors[anchor] = (count - start, level - len(opened))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _, _ in opened):
+                raise InputError(f"{place}: an alias refers to itself. Remove it.")
+            size, levels = anchors.get(event.anchor or "", (1, 0))
+            count, level = count + size, level + levels
+        else:
+            count += 1
+        if opened:
+            opened[-1][2] = max(opened[-1][2], level)
+        if level > MAX_DEPTH:
+            raise InputError(f"{place}: {_TOO_DEEP}")
+        if count > MAX_VALUES:
+            raise InputError(
+                f"{place}: with its aliases written out, the file holds over {MAX_VALUES:,} "
+                "values. Use `count` for like tables."
+            )
+
+
+def _plain(node: yaml.Node, source: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, source) for item in node.value]
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for name, item in node.value:
+        place = f"{source}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode):
+            raise InputError(f"{place}: a key must be plain text. Put it in quotes.")
+        if name.value in own:
+            raise InputError(f"{place}, {name.value}: this key is given twice. Keep one.")
+        value = _plain(item, source)
+        parents = value if isinstance(value, list) else [value]
+        if name.value == "<<" and all(isinstance(parent, dict) for parent in parents):
+            for parent in reversed(parents):
+                merged.update(parent)
+        else:
+            bare = isinstance(item, yaml.ScalarNode) and not item.style
+            blank = bare and (not value or (value in _NULLS and name.value != "name"))
+            own[name.value] = None if blank else value
+    return {name: value for name, value in {**merged, **own}.items() if value is not None}
+
+
+def to_json(data: dict[str, Any], indent: str = " ") -> str:
+    """JSON with one key a line, and one line for each object in a list."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, dict) and any(isinstance(item, list) for item in value.values()):
+            return to_json(value, indent + " ")
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            lines = ",\n".join(f"{indent} {json.dumps(item)}" for item in value)
+            return f"[\n{lines}\n{indent}]"
+        return json.dumps(value)
+
+    members = ",\n".join(f"{indent}{json.dumps(k)}: {text(v)}" for k, v in data.items())
+    return f"{{\n{members}\n{indent[1:]}}}"
+
+
+def write_document(path: PathLike, data: dict[str, Any]) -> None:
+    """As JSON if the name ends in .json, else as YAML."""
+    if Path(path).suffix.lower() == ".json":
+        text = to_json(data) + "\n"
+    else:
+        flat = not any(isinstance(value, dict | list) for value in data.values())
+        style = False if flat else None
+        text = yaml.safe_dump(
+            data, sort_keys=False, default_flow_style=style, allow_unicode=True, width=100
+        )
+    write_text(path, text)
