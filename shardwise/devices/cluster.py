@@ -1,11 +1,15 @@
 """A set of ranks, grouped into equal hosts."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from shardwise.common.schema import Bytes, Record
+from shardwise.common.files import PathLike
+from shardwise.common.schema import Bytes, Location, Record
+from shardwise.devices.catalogue import load_device
 from shardwise.devices.device import Device, DeviceKind
 
 MAX_WORLD_SIZE = 4096
@@ -18,6 +22,27 @@ class RankGroup(Record):
     count: PositiveInt
     #: Memory of each rank, in place of the device's own.
     memory_bytes: Bytes | None = Field(default=None, gt=0)
+
+
+def host_defaults(groups: Sequence[RankGroup]) -> dict[str, int]:
+    """The fullest hosts that the devices allow and the ranks fill, and their host memory."""
+    world_size = sum(group.count for group in groups)
+    most = min(world_size, MAX_WORLD_SIZE, *(group.device.ranks_per_host for group in groups))
+    return {
+        "ranks_per_host": next(n for n in range(most, 0, -1) if world_size % n == 0),
+        "host_memory_bytes": min(group.device.host_memory_bytes for group in groups),
+    }
+
+
+def _argument(location: Location) -> str:
+    """The argument of `Cluster.of` that sets a field."""
+    name = str(location[-1]) if location else ""
+    return "world_size" if name == "count" else name.removesuffix("_bytes")
+
+
+def _settings(ranks_per_host: Any, host_memory: Any, reserve: Any) -> dict[str, Any]:
+    given = {"ranks_per_host": ranks_per_host, "host_memory_bytes": host_memory, "reserve": reserve}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 class Cluster(Record):
@@ -45,6 +70,54 @@ class Cluster(Record):
                 "the devices are of different kinds. Use all CUDA, all CPU or all MTIA."
             )
         return self
+
+    @classmethod
+    def of(
+        cls,
+        device: Device | PathLike,
+        world_size: int,
+        *,
+        ranks_per_host: int | None = None,
+        memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        reserve: float | None = None,
+    ) -> Self:
+        """`world_size` ranks of one device: a name from the catalogue, a device file or a `Device`.
+
+        `memory` is each rank's and `host_memory` each host's, in bytes or as text like "40GiB".
+        What is left out comes from the device.
+        """
+        group = RankGroup.parse(
+            {"device": load_device(device), "count": world_size, "memory_bytes": memory}, _argument
+        )
+        given = _settings(ranks_per_host, host_memory, reserve)
+        return cls.parse({"groups": (group,), **host_defaults([group]), **given}, _argument)
+
+    @staticmethod
+    def load(
+        path: PathLike,
+        *,
+        ranks_per_host: int | None = None,
+        host_memory: int | str | None = None,
+        reserve: float | None = None,
+    ) -> "Cluster":
+        """Read a cluster file. The other arguments replace what it says."""
+        from shardwise.devices.cluster_file import load_cluster
+
+        return load_cluster(path, **_settings(ranks_per_host, host_memory, reserve))
+
+    def describe(self) -> str:
+        """Such as "8 x h100, 1 host"."""
+        counts = Counter(device.name for device in self.devices)
+        ranks = " + ".join(f"{count} x {name}" for name, count in counts.items())
+        return f"{ranks}, {self.hosts} host{'s' * (self.hosts > 1)}"
+
+    def provenance(self) -> str:
+        """Whether the devices were calibrated, or their figures are published or assumed."""
+        each = {group.device.name: group.device.provenance() for group in self.groups}
+        if len(set(each.values())) == 1:
+            return next(iter(each.values()))
+        return "; ".join(f"{name}: {words}" for name, words in each.items())
 
     @cached_property
     def world_size(self) -> int:

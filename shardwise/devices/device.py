@@ -49,5 +49,14 @@ class Device(Record):
     source: str = ""
     calibration: Calibration | None = None
 
+    def provenance(self) -> str:
+        if fit := self.calibration:
+            return (
+                f"calibrated with {fit.backend} on {fit.hardware} "
+                f"(median error {fit.median_error:.0%})"
+            )
+        figures = "published figures" if "Published" in self.source else "assumed figures"
+        return f"{figures}, not calibrated"
+
     def __hash__(self) -> int:
         return hash((self.name, self.kind, self.memory_bytes))

@@ -1,0 +1,14 @@
+format_version: 1
+name: h100
+kind: cuda
+memory_bytes: 80GiB
+memory_gb_s: 3350
+cache_bytes: 50MiB
+link_gb_s: 450
+host_link_gb_s: 63
+network_gb_s: 50
+ranks_per_host: 8
+host_memory_bytes: 2TiB
+source: >-
+  H100 SXM. Published: memory, its bandwidth, cache size, the device link and the network of a
+  DGX H100 (stas00/ml-engineering). Assumed: the host link, 8 devices and 2 TiB a host.

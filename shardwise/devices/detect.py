@@ -1,0 +1,90 @@
+"""What this machine has, as far as can be told without torch."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from shardwise.common import values
+from shardwise.common.units import GIB, MIB, parse_bytes
+from shardwise.devices.catalogue import catalogue
+from shardwise.devices.device import Device, DeviceKind
+
+#: Assumed: what one core draws from memory, up to the generic server's total.
+CORE_MEMORY_GB_S = 10.0
+#: Assumed: ranks on one CPU host, when nobody says. Fewer than two would shard nothing.
+CPU_RANKS = 2
+
+
+class Accelerator(NamedTuple):
+    """One device, as its driver reports it."""
+
+    kind: DeviceKind
+    name: str
+    memory_bytes: int
+
+
+def this_cpu() -> Device:
+    """This machine as a CPU host, within the limits that its container sets."""
+    generic = catalogue()["cpu"]
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    quota = _kernel_figures("fs/cgroup/cpu.max")
+    if len(quota) == 2:
+        cores = min(cores, max(1, quota[0] // quota[1]))
+    limits = _kernel_figures("fs/cgroup/memory.max", "fs/cgroup/memory/memory.limit_in_bytes")
+    caches = _kernel_figures("devices/system/cpu/cpu0/cache/index*/size")
+    return generic.replace(
+        name="this-cpu",
+        memory_bytes=min([psutil.virtual_memory().total, *limits]),
+        memory_gb_s=min(generic.memory_gb_s, cores * CORE_MEMORY_GB_S),
+        cache_bytes=max(caches, default=generic.cache_bytes),
+        cores=cores,
+        source="Read from the operating system: memory, cores and, on Linux, cache size. "
+        "Assumed: every bandwidth. `shardwise calibrate` measures them.",
+    )
+
+
+def _kernel_figures(*patterns: str) -> list[int]:
+    """The numbers in Linux's files under /sys. Sizes there are written like 512K."""
+    figures = []
+    for pattern in patterns:
+        for path in Path("/sys").glob(pattern):
+            with contextlib.suppress(OSError, ValueError):
+                figures += [parse_bytes(w.replace("K", "KiB")) for w in path.read_text().split()]
+    return figures
+
+
+def nvidia_accelerators() -> list[Accelerator]:
+    """The GPUs that `nvidia-smi` lists, if it is there and answers."""
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+        rows = [line.rsplit(",", 1) for line in listing.stdout.strip().splitlines()]
+        return [Accelerator(DeviceKind.CUDA, name, int(size) * MIB) for name, size in rows]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+def identify(found: Accelerator) -> Device:
+    """The catalogue's device of that name, else of the nearest memory, with the memory found."""
+    name = values.key(found.name)
+    of_kind = [device for device in catalogue().values() if device.kind is found.kind]
+    words = set(name.split("_"))
+    named = [d for d in of_kind if values.key(d.name) in name or d.name.split("-")[0] in words]
+    nearest = min(named or of_kind, key=lambda d: abs(d.memory_bytes - found.memory_bytes))
+    memory_bytes = found.memory_bytes if found.memory_bytes >= GIB else nearest.memory_bytes
+    if named:
+        return nearest.replace(memory_bytes=memory_bytes)
+    return nearest.replace(
+        name=name.replace("_", "-"),
+        memory_bytes=memory_bytes,
+        source=f"Read from the driver: memory. Assumed: the other figures of {nearest.name}.",
+    )
