@@ -15,6 +15,7 @@ _EXPORTS = {
     "Plan": "spec.plan",
     "ShardwiseError": "common.errors",
     "Table": "spec.table",
+    "load_model": "spec.model_file",
     "dtensor_state_dict": "kernels.collect",
     "full_state_dict": "kernels.collect",
     "load_full_state_dict": "kernels.collect",

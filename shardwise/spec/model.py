@@ -1,20 +1,22 @@
 """A model's tables, and how it is trained or served."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from shardwise.common.errors import some
-from shardwise.common.schema import Record
+from shardwise.common.files import PathLike
+from shardwise.spec.constrained import Constrained
 from shardwise.spec.constraint import UNCONSTRAINED, Constraint
 from shardwise.spec.table import Optimizer, Table
 
 MAX_TABLES = 50_000
 
 
-class Model(Record):
+class Model(Constrained):
     name: str = "model"
     tables: tuple[Table, ...] = Field(min_length=1, max_length=MAX_TABLES)
     #: Samples per rank and step.
@@ -46,6 +48,40 @@ class Model(Record):
                     "Plan for inference, or use fp32 or fp16."
                 )
         return self
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}: {len(self.tables):,} tables, batch size {self.batch_size:,}>"
+
+    __str__ = __repr__
+
+    @staticmethod
+    def from_module(
+        module: Any,
+        batch_size: int,
+        *,
+        pooling_factors: Mapping[str, float] | None = None,
+        constraints: Mapping[str, Constraint | Mapping[str, Any]] | None = None,
+        **fields: Any,
+    ) -> "Model":
+        """The tables of a module's TorchRec collections. The module may be on the meta device.
+
+        `pooling_factors` maps a table's or a feature's name to its mean ids per bag, and
+        `constraints` a table's name to its rules. `fields` are those of `Model`.
+        """
+        from shardwise.spec.module_model import read_module
+
+        return read_module(module, batch_size, pooling_factors or {}, constraints or {}, fields)
+
+    def save(self, path: PathLike) -> None:
+        """Write a file for `load_model`: JSON, CSV (the tables alone) or YAML, by its name."""
+        from shardwise.spec.model_file import save_model
+
+        save_model(self, path)
+
+    def to_data(self) -> dict[str, Any]:
+        data = super().to_data()
+        del data["tables"]
+        return {"name": self.name, **data, "tables": [table.to_data() for table in self.tables]}
 
     @cached_property
     def by_name(self) -> dict[str, Table]:

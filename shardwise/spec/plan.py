@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardwise.common.errors import InputError, some
+from shardwise.common.files import PathLike, write_text
 from shardwise.devices.cluster import Cluster
 from shardwise.spec import rules
 from shardwise.spec.layout import Placement
@@ -79,6 +80,34 @@ class Plan:
     def phase_ms(self) -> dict[str, float]:
         """The slowest rank's time in each phase."""
         return {p: max(load.phase_ms[p] for load in self.ranks) for p in self.ranks[0].phase_ms}
+
+    def to_json(self) -> str:
+        """The plan file's text. Equal plans give equal text."""
+        from shardwise.spec.plan_file import write_plan
+
+        return write_plan(self)
+
+    def save(self, path: PathLike) -> None:
+        write_text(path, self.to_json())
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        from shardwise.spec.plan_file import read_plan
+
+        return read_plan(text, "the plan")
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        """Read a plan file, and refuse it unless it obeys its rules and runs correctly."""
+        from shardwise.spec.plan_file import load_plan
+
+        return load_plan(path)
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        from shardwise.reports.html import notebook_html
+
+        return notebook_html(self)
 
     def validate(self) -> None:
         """Raise `InputError` unless this plan obeys its rules and runs correctly."""

@@ -1,0 +1,156 @@
+"""The flags that several commands share, and the model, cluster and plan that they describe.
+
+A command takes them as `**options`, and hands that dict to `model_from` and `cluster_from`.
+The library loads inside the functions, so that `--help` stays quick.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardwise.common.errors import InputError
+
+if TYPE_CHECKING:
+    from shardwise.devices.cluster import Cluster
+    from shardwise.devices.device import Device
+    from shardwise.spec.model import Model
+    from shardwise.spec.plan import Plan
+
+Options = Mapping[str, Any]
+
+#: Each flag's placeholder and help. The library reads and checks the values.
+_MODEL_FLAGS = {
+    "batch_size": ("N", "Samples per rank and step."),
+    "optimizer": ("NAME", "sgd, adagrad, rowwise_adagrad or adam, for tables that name none."),
+    "inference": (None, "Plan for serving: forward only."),
+    "dtype": ("NAME", "fp32, fp16, bf16, int8 or int4, for every table."),
+    "wire_dtype": ("NAME", "fp32, fp16 or bf16: how outputs and gradients travel."),
+    "dense_parameters": ("N", "Parameters outside the tables."),
+    "dense_sharding": ("NAME", "replicated or fsdp."),
+    "pipeline_depth": ("N", "Batches whose ids are on the device at once."),
+    "sharding": ("LIST", "Allow only these sharding types, such as table_wise,row_wise."),
+    "kernel": ("LIST", "Allow only these kernels, such as fused,dense."),
+    "min_width": ("N", "The narrowest column shard to allow."),
+    "exact_optimizer": (None, "Rule out splits that change row-wise Adagrad's arithmetic."),
+}
+_HOST_FLAGS = {
+    "ranks_per_host": ("N", "Ranks on each host.  [default: from the device]"),
+    "memory": ("SIZE", "Memory of each rank, such as 40GiB.  [default: from the device]"),
+    "host_memory": ("SIZE", "Memory of each host for offloaded tables. 0 forbids offloading."),
+    "reserve": ("SHARE", "The share of device memory to leave free.  [default: 0.15]"),
+}
+_CLUSTER_FLAGS = {
+    "device": ("NAME|FILE", "See `shardwise devices`.  [default: this machine's]"),
+    "world_size": ("N", "Ranks in all.  [default: one host]"),
+    **_HOST_FLAGS,
+    "cluster": ("FILE", "A cluster file, in place of --device and --world-size."),
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _with_flags(flags: Mapping[str, tuple[str | None, str]], command: Any) -> Any:
+    for name, (metavar, text) in reversed(list(flags.items())):
+        kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+        command = click.option(_flag(name), default=None, help=text, **kind)(command)
+    return command
+
+
+def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The MODEL argument and the flags that amend it."""
+    return click.argument("model")(_with_flags(_MODEL_FLAGS, command))
+
+
+def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--device, --world-size, --cluster and the host options."""
+    return _with_flags(_CLUSTER_FLAGS, command)
+
+
+def host_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For commands with their own --device and --world-size."""
+    return _with_flags(_HOST_FLAGS, command)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Where an error starts with the name of an argument, name its flag instead."""
+    try:
+        yield
+    except InputError as error:
+        name = re.match(r"\w+(?=: )", str(error))
+        if name and name[0] in {**_MODEL_FLAGS, **_CLUSTER_FLAGS}:
+            raise InputError(_flag(name[0]) + str(error)[name.end() :]) from None
+        raise
+
+
+def _given(options: Options, flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in flags if options.get(name) is not None}
+
+
+def model_from(options: Options) -> "Model":
+    from shardwise.spec.model_file import load_model
+
+    with naming_flags():
+        return load_model(options["model"], **_given(options, _MODEL_FLAGS))
+
+
+def host_settings(options: Options) -> dict[str, Any]:
+    """The host options that were given, as keyword arguments of `Cluster.of`."""
+    return _given(options, _HOST_FLAGS)
+
+
+def detected_device() -> "tuple[Device, int]":
+    """This machine's device and its count. Says on stderr which was taken."""
+    from shardwise.common.units import format_bytes
+    from shardwise.kernels.detect import detect
+
+    device, count = detect()
+    click.echo(
+        f"No --device given: taking this machine's {device.kind.upper()} device, {device.name} "
+        f"({format_bytes(device.memory_bytes)}).",
+        err=True,
+    )
+    return device, count
+
+
+def cluster_from(options: Options) -> "Cluster":
+    from shardwise.devices.cluster import Cluster
+
+    device, world_size = options.get("device"), options.get("world_size")
+    if (path := options.get("cluster")) is not None:
+        if clash := _given(options, dict.fromkeys(("device", "world_size", "memory"))):
+            raise InputError(
+                f"--cluster and {_flag(next(iter(clash)))} both describe the ranks. "
+                "Keep one of the two."
+            )
+        with naming_flags():
+            return Cluster.load(path, **host_settings(options))
+    if device is None:
+        device, count = detected_device()
+        world_size = count if world_size is None else world_size
+    elif world_size is None:
+        from shardwise.devices.catalogue import load_device
+
+        device = load_device(device)
+        world_size = options.get("ranks_per_host") or device.ranks_per_host
+        click.echo(f"No --world-size given: taking one host of {world_size} ranks.", err=True)
+    with naming_flags():
+        return Cluster.of(device, world_size, **host_settings(options))
+
+
+def load_plan(path: str) -> "Plan":
+    """A saved plan. One that was edited by hand is costed again, and refused if it overflows."""
+    from shardwise.spec.plan import Plan
+
+    plan = Plan.load(path)
+    if not plan.edited:
+        return plan
+    from shardwise.planner.costing import refresh
+
+    click.echo(f"{path} was edited after it was saved, so it is costed again.", err=True)
+    return refresh(plan)

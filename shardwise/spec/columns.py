@@ -1,0 +1,81 @@
+"""The names that a table's fields go by in files, TorchRec's among them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from shardwise.common import values
+from shardwise.common.errors import InputError, suggest
+from shardwise.common.schema import Location, Where
+from shardwise.spec.table import Table
+
+REQUIRED = ("name", "rows", "dim")
+WHOLE_NUMBERS = ("rows", "dim", "num_features", "count", "min_width")
+FRACTIONS = ("pooling_factor", "bags_per_sample", "zipf", "cache_fraction")
+#: `count` stands for that many like tables, and `feature_names` for their number.
+COLUMNS = (*Table.known_keys(), "count", "feature_names")
+
+_ALIASES = {
+    "table": "name",
+    "table_name": "name",
+    "num_embeddings": "rows",
+    "num_rows": "rows",
+    "hash_size": "rows",
+    "embedding_dim": "dim",
+    "data_type": "dtype",
+    "is_weighted": "weighted",
+    "pooling_type": "pooling",
+    "sharding_type": "sharding",
+    "sharding_types": "sharding",
+    "compute_kernel": "kernel",
+    "compute_kernels": "kernel",
+    "min_partition": "min_width",
+}
+_FIELDS = {
+    spelling.replace("_", ""): field
+    for spelling, field in {**_ALIASES, **{name: name for name in COLUMNS}}.items()
+}
+
+
+class Entry(NamedTuple):
+    """One table, or one group of like tables, as a file gives it."""
+
+    fields: dict[str, Any]
+    where: Where
+
+
+def field_of(spelling: object) -> str | None:
+    """The field that a column or key names, in any letter case."""
+    return _FIELDS.get(values.key(str(spelling)).replace("_", ""))
+
+
+def name_fields(spellings: Iterable[Any], where: Where, noun: str) -> dict[str, Any]:
+    """From each field to the column or key that gives it. `noun` says which of the two they are."""
+    named: dict[str, Any] = {}
+    for spelling in spellings:
+        field = field_of(spelling)
+        if field is None:
+            text = values.key(str(spelling))
+            near = difflib.get_close_matches(text, [*COLUMNS, *_ALIASES], n=1)
+            advice = suggest(text, near or [name for name in COLUMNS if name != "constraint"])
+            raise InputError(f"{where((str(spelling),))}: this {noun} is not known. {advice}")
+        if field in named:
+            raise InputError(
+                f"{where((str(spelling),))}: the {noun} {named[field]!r} already gives {field}. "
+                "Keep one of the two."
+            )
+        named[field] = spelling
+    return named
+
+
+def respelt(where: Where, named: dict[str, Any]) -> Where:
+    """`where`, for a table's fields, under the names that its file gave them."""
+
+    def place(location: Location) -> str:
+        if location[:1] == ("constraint",) and "constraint" not in named:
+            location = location[1:]
+        return where(
+            (str(named.get(str(location[0]), location[0])), *location[1:]) if location else ()
+        )
+
+    return place

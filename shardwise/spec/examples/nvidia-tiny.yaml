@@ -1,0 +1,18 @@
+# The tiny synthetic model of NVIDIA-Merlin/distributed-embeddings (Apache-2.0): Adagrad,
+# power-law ids, and a global batch of 65,536, here over 8 ranks. A table shared by features of
+# 1 and N ids has their mean as its pooling factor. That hot rows are scattered is assumed.
+format_version: 1
+name: nvidia-tiny
+batch_size: 8192
+optimizer: adagrad
+defaults: {zipf: 1.05, hashed: true}
+tables:
+  - {name: g0_t, count: 1, rows: 10000, dim: 8, pooling_factor: 5.5, num_features: 2}
+  - {name: g1_t, count: 1, rows: 1000000, dim: 16, pooling_factor: 5.5, num_features: 2}
+  - {name: g2_t, count: 1, rows: 25000000, dim: 16, pooling_factor: 5.5, num_features: 2}
+  - {name: g3_t, count: 1, rows: 25000000, dim: 16, pooling_factor: 1}
+  - {name: g4_t, count: 16, rows: 10, dim: 8, pooling_factor: 1}
+  - {name: g5_t, count: 10, rows: 1000, dim: 8, pooling_factor: 1}
+  - {name: g6_t, count: 4, rows: 10000, dim: 8, pooling_factor: 1}
+  - {name: g7_t, count: 2, rows: 100000, dim: 16, pooling_factor: 1}
+  - {name: g8_t, count: 19, rows: 1000000, dim: 16, pooling_factor: 1}

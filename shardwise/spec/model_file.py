@@ -1,0 +1,182 @@
+"""Models from CSV, YAML and JSON files, DataFrames and the bundled examples, and back to files."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from shardwise.common import documents, values
+from shardwise.common.documents import Document
+from shardwise.common.errors import InputError, suggest
+from shardwise.common.files import PathLike, read_text, write_text
+from shardwise.common.schema import Location, Record, Where, dotted
+from shardwise.spec import columns, tabular
+from shardwise.spec.columns import Entry
+from shardwise.spec.model import MAX_TABLES, Model
+from shardwise.spec.table import Table
+
+FORMAT_VERSION = 1
+
+_EXAMPLES = Path(__file__).with_name("examples")
+
+
+class _Shorthand(Record):
+    """The keys of a table's entry that stand for other things."""
+
+    count: int | None = Field(default=None, gt=0, le=MAX_TABLES)
+    feature_names: tuple[str, ...] | None = None
+
+
+def example_names() -> list[str]:
+    return sorted(path.stem for path in _EXAMPLES.glob("*.yaml"))
+
+
+def load_model(
+    source: Any, *, batch_size: int | None = None, optimizer: str | None = None, **fields: Any
+) -> Model:
+    """Read a model from a CSV, YAML or JSON file, a DataFrame, or a bundled example's name.
+
+    `batch_size` is per rank. It, `optimizer` and `fields` are those of `Model`, and replace what
+    the file says. A `dtype` among them is given to every table.
+    """
+    given = {"batch_size": batch_size, "optimizer": optimizer, **fields}
+    given = {name: value for name, value in given.items() if value is not None}
+    if hasattr(source, "itertuples"):
+        return _build(tabular.frame_entries(source), {}, given, lambda _: "the DataFrame")
+    path = _locate(source)
+    text = read_text(path, documents.MAX_FILE_BYTES)
+    suffix, start = path.suffix.lower(), text.lstrip()[:1]
+    if not start:
+        raise InputError(f"{path} is empty. List the tables in it, with name, rows and dim.")
+    if suffix in (".yaml", ".yml"):
+        document = documents.parse_yaml(text, str(path))
+    elif suffix == ".json" or (suffix != ".csv" and start in "[{"):
+        document = documents.parse_json(text, str(path))
+    else:
+        entries = tabular.csv_entries(text, str(path))
+        return _build(entries, {"name": path.stem}, given, lambda _: str(path))
+    return _from_document(document, given)
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    if Path(path).suffix.lower() == ".csv":
+        write_text(path, tabular.tables_to_csv(model.tables))
+    else:
+        documents.write_document(path, {"format_version": FORMAT_VERSION, **model.to_data()})
+
+
+def _locate(source: Any) -> Path:
+    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+        raise InputError(
+            f"cannot read a model from a {type(source).__name__}. Give a path, an example's name "
+            "or a DataFrame. For a torch module, use Model.from_module."
+        )
+    path, names = Path(source), example_names()
+    example = values.key(str(source)).replace("_", "-")
+    if example in names and not path.is_file():
+        return _EXAMPLES / f"{example}.yaml"
+    if not (path.suffix or len(path.parts) > 1 or path.exists()):
+        raise InputError(f"no file or example is named {str(source)!r}. {suggest(example, names)}")
+    return path
+
+
+def _from_document(document: Document, given: dict[str, Any]) -> Model:
+    at: Location = ()
+    if isinstance(document.data, list):
+        listed, own = document.data, {}
+    else:
+        fields = document.fields("model", FORMAT_VERSION)
+        if "step_ms" in fields:
+            raise InputError(f"{document.source} is a plan, not a model. Name the model's file.")
+        own = {values.key(name): value for name, value in fields.items()}
+        if "tables" not in own:
+            known = [*Model.known_keys(), "defaults"]
+            stray = next((name for name in own if name not in known), None)
+            if stray:
+                raise document.error((stray,), f"this key is not known. {suggest(stray, known)}")
+        at = tuple(name for name in fields if values.key(name) == "tables")
+        listed = own.pop("tables", [])
+    defaults = _entry(document, ("defaults",), own.pop("defaults", {}))
+    own = {"name": Path(document.source).stem, **own}
+    return _build(_entries(document, at, listed, defaults), own, given, document.where)
+
+
+def _entry(document: Document, at: Location, data: Any) -> Entry:
+    def where(location: Location) -> str:
+        return document.where(at + location)
+
+    if not isinstance(data, dict):
+        raise document.error(
+            at, f"{values.shown(data)} is not a table. Write {{name: ..., rows: ..., dim: ...}}."
+        )
+    named = columns.name_fields(data, where, "key")
+    fields = {field: data[key] for field, key in named.items() if data[key] is not None}
+    return Entry(fields, columns.respelt(where, named))
+
+
+def _entries(document: Document, at: Location, listed: Any, defaults: Entry) -> Iterator[Entry]:
+    """`listed` is a list of tables, or maps each name to the rest of its table."""
+    if not isinstance(listed, list | dict):
+        raise document.error(at, f"{values.shown(listed)} is not a list of tables. Write one.")
+    for index, data in listed.items() if isinstance(listed, dict) else enumerate(listed):
+        own = _entry(document, (*at, index), data)
+
+        def where(location: Location, own: Entry = own) -> str:
+            inherited = set(location) & (defaults.fields.keys() - own.fields.keys())
+            return (defaults if inherited else own).where(location)
+
+        name = {"name": index} if isinstance(index, str) else {}
+        yield Entry({**defaults.fields, **name, **own.fields}, where)
+
+
+def _tables(entries: Iterable[Entry], shared: dict[str, Any]) -> list[Table]:
+    tables: list[Table] = []
+    places: dict[str, Where] = {}
+    for fields, where in entries:
+        short = {name: fields.pop(name) for name in _Shorthand.model_fields if name in fields}
+        shorthand = _Shorthand.parse(short, where)
+        if shorthand.feature_names:
+            fields.setdefault("num_features", len(shorthand.feature_names))
+        if type(fields.get("name")) is int:
+            fields["name"] = str(fields["name"])
+        table = Table.parse({**fields, **shared}, where)
+        if len(tables) + (shorthand.count or 1) > MAX_TABLES:
+            raise InputError(
+                f"{where(())}: there are more tables than the limit of {MAX_TABLES:,}. "
+                "Plan the model in parts, or merge small tables."
+            )
+        copies = range(shorthand.count or 0)
+        for one in [table.model_copy(update={"name": f"{table.name}{i}"}) for i in copies] or [
+            table
+        ]:
+            if one.name in places:
+                raise InputError(
+                    f"{where(('name',))}: {one.name!r} is also the name of the table at "
+                    f"{places[one.name](('name',)).removesuffix(', name')}. Rename one of them."
+                )
+            places[one.name] = where
+            tables.append(one)
+    return tables
+
+
+def _build(
+    entries: Iterable[Entry], own: dict[str, Any], given: dict[str, Any], where: Where
+) -> Model:
+    """`own` are the source's fields, and `given` the caller's."""
+    shared = {"dtype": given.pop("dtype")} if "dtype" in given else {}
+    Table.parse({"name": "any", "rows": 1, "dim": 1, **shared})
+    tables = _tables(entries, shared)
+    if not tables:
+        raise InputError(f"{where(())} lists no tables. Add them, each with name, rows and dim.")
+    if "batch_size" not in {**own, **given}:
+        raise InputError(
+            f"{where(())} gives no batch size. Pass the batch size of one rank: --batch-size on "
+            "the command line, or batch_size= in Python."
+        )
+
+    def place(location: Location) -> str:
+        flat = location[1:] if location[:1] == ("constraint",) else location
+        return dotted(flat[:1]) if flat[:1] and flat[0] in given else where(location)
+
+    return Model.parse({**own, **given, "tables": tables}, place)
