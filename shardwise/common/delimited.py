@@ -1,30 +1,48 @@
-"""CSV files as spreadsheets save them: any delimiter, titles above the header, either decimal mark."""
+"""CSV files as spreadsheets save them: any delimiter, a title on top, either decimal mark."""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
 
 from shardwise.common.errors import InputError
+from shardwise.common.units import MIB
 
 DELIMITERS = (",", ";", "\t", "|", " ")
 #: How far down a header is looked for.
 MAX_TITLE_LINES = 50
+MAX_LINE_CHARACTERS = 8 * MIB
 
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DIGITS_AND_MARKS = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
 _DIGIT_GROUPS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
+_FORMULA = re.compile(r"'*[=+@\t\r-]")
 _SWAP_MARKS = str.maketrans(".,", ",.")
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def clean(cell: str) -> str:
-    """A cell less its padding, and less the wrapping that keeps a spreadsheet from converting it."""
+    """A cell less its padding, and less what keeps a spreadsheet from converting it."""
     cell = cell.strip().strip("\ufeff\u200b")
+    if cell.startswith("'") and _FORMULA.match(cell):
+        return cell[1:]
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet shows text after an apostrophe, where it would otherwise run a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def bounded_lines(file: TextIO, source: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+        if len(line) == MAX_LINE_CHARACTERS or "\0" in line:
+            raise InputError(f"{source}, line {number}: this is not a line of CSV. Check the file.")
+        yield line
 
 
 def find_header(lines: list[str], score: Callable[[list[str]], int]) -> tuple[int, str] | None:
@@ -44,14 +62,13 @@ def find_header(lines: list[str], score: Callable[[list[str]], int]) -> tuple[in
 def read_rows(
     lines: Iterable[str], delimiter: str, first_line: int, source: str
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells, less the rows that are empty or comments."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    """Each row's line number and cells, less the blank lines."""
+    reader = _reader(lines, delimiter)
     line = first_line
     try:
         for row in reader:
-            cells = [clean(cell) for cell in row]
-            if any(cells):
-                yield line, cells
+            if row:
+                yield line, [clean(cell) for cell in row]
             line = first_line + reader.line_num
     except csv.Error as error:
         raise InputError(

@@ -121,16 +121,10 @@ def parse_json(
         raise
     except ValueError:
         raise InputError(f"{source}: a number has thousands of digits. Shorten it.") from None
-    level = [data]
+    level = [data] if isinstance(data, dict | list) else []
     for _ in range(MAX_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [
-            inner
-            for item in nested
-            if not isinstance(item, str) and hasattr(item, "__iter__")
-            for inner in item
-            if isinstance(inner, dict | list)
-        ]
+        inside = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inside for item in items if isinstance(item, dict | list)]
     if level:
         raise InputError(f"{source}: {_TOO_DEEP}")
     return Document(source, text, data)
@@ -223,14 +217,25 @@ def to_json(data: dict[str, Any], indent: str = " ") -> str:
     return f"{{\n{members}\n{indent[1:]}}}"
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes each entry of a list of objects, such as a table, in braces."""
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        node = super().represent_list(data)
+        node.flow_style = not any(isinstance(item, dict) for item in data)
+        for item in node.value:
+            item.flow_style = True
+        return node
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def to_yaml(data: dict[str, Any]) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
 def write_document(path: PathLike, data: dict[str, Any]) -> None:
     """As JSON if the name ends in .json, else as YAML."""
-    if Path(path).suffix.lower() == ".json":
-        text = to_json(data) + "\n"
-    else:
-        flat = not any(isinstance(value, dict | list) for value in data.values())
-        style = False if flat else None
-        text = yaml.safe_dump(
-            data, sort_keys=False, default_flow_style=style, allow_unicode=True, width=100
-        )
-    write_text(path, text)
+    as_json = Path(path).suffix.lower() == ".json"
+    write_text(path, to_json(data) + "\n" if as_json else to_yaml(data))

@@ -1,7 +1,9 @@
 """Reading text as people save it, and writing it so that a failure leaves the old file whole."""
 
 import codecs
+import contextlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from shardwise.common.units import format_bytes
 
 PathLike = str | os.PathLike[str]
 
+_WRITE_ELSEWHERE = "Name a file in a folder that you can write to."
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -56,19 +59,30 @@ def read_text(path: PathLike, limit_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_writable(path: PathLike) -> None:
+    """Call before long work, to refuse a bad name at once."""
+    target = Path(path)
+    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        raise InputError(f"cannot write {path}. {_WRITE_ELSEWHERE}")
+
+
 def write_text(path: PathLike, text: str) -> None:
-    """Replace `path` atomically."""
+    """Replace `path` atomically, keeping its permissions. A pipe or a device is written to."""
     target = Path(path).resolve()
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    scratch = target.parent / f".shardwise-{uuid.uuid4().hex[:12]}.tmp"
     try:
+        if Path(path).exists() and not target.is_file():
+            Path(path).write_text(text, encoding="utf-8")
+            return
         with scratch.open("x", encoding="utf-8", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
         scratch.replace(target)
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}. Name a file in a folder that you can write to."
-        ) from None
+        raise InputError(f"cannot write {path}: {error.strerror}. {_WRITE_ELSEWHERE}") from None
     finally:
-        scratch.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            scratch.unlink()

@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     NonNegativeInt,
     ValidationError,
     ValidationInfo,
@@ -27,7 +28,7 @@ Location = tuple[str | int, ...]
 Where = Callable[[Location], str]
 
 #: A count of bytes, given as a number or as text such as "40GiB".
-Bytes = Annotated[NonNegativeInt, BeforeValidator(parse_bytes)]
+Bytes = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(parse_bytes)]
 
 _MESSAGES = {
     "missing": "a value is required. Add it.",

@@ -13,7 +13,7 @@ from shardwise.common.errors import suggest
 #: The most numbers that a range such as `0-3` may stand for.
 MAX_RANGE = 100_000
 
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?0?\d{1,2})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,_'\u2019\s]\d{3})+(\.\d*)?")
 _INDIAN = re.compile(r"[1-9]\d?(,\d\d)+,\d{3}(\.\d*)?")
 _RANGE = re.compile(r"(\d{1,9})(?:-|\u2013|\.\.)(\d{1,9})")

@@ -34,10 +34,13 @@ def load_device(device: Device | PathLike, folder: Path = Path()) -> Device:
     return _bundled(device)
 
 
+def file_data(device: Device) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **device.model_dump(mode="json", exclude_none=True)}
+
+
 def save_device(device: Device, path: PathLike) -> None:
     """Write a device file: JSON if the name ends in .json, else YAML."""
-    fields = device.model_dump(mode="json", exclude_none=True)
-    write_document(path, {"format_version": FORMAT_VERSION, **fields})
+    write_document(path, file_data(device))
 
 
 def parse_device(fields: dict[str, Any], where: Where) -> Device:

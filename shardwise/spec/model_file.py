@@ -59,11 +59,15 @@ def load_model(
     return _from_document(document, given)
 
 
+def file_data(model: Model) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **model.to_data()}
+
+
 def save_model(model: Model, path: PathLike) -> None:
     if Path(path).suffix.lower() == ".csv":
         write_text(path, tabular.tables_to_csv(model.tables))
     else:
-        documents.write_document(path, {"format_version": FORMAT_VERSION, **model.to_data()})
+        documents.write_document(path, file_data(model))
 
 
 def _locate(source: Any) -> Path:

@@ -68,15 +68,15 @@ def write_plan(plan: Plan) -> str:
         {name: getattr(plan, name) for name in _Plan.model_fields}
         | {"ranks": [dataclasses.asdict(load) for load in plan.ranks]}
     ).model_dump(mode="json", exclude={"cluster", "model"})
+    ranks = figures.pop("ranks")
     data = {
         "format_version": FORMAT_VERSION,
         **figures,
         "tables": "here",
-        "ranks": figures["ranks"],
+        "ranks": ranks,
         "cluster": plan.cluster.model_dump(mode="json", exclude_none=True),
         "model": plan.model.to_data(),
     }
-    data = {name: data[name] for name in sorted(data, key=_LAST.count)}
     head, tail = documents.to_json(data).split(_TABLES, 1)
     lines = [f"{',' * bool(i)}\n  {_table_line(table)}" for i, table in enumerate(plan.tables)]
     parts = [head, '"tables": [', *lines, "\n ]", tail.removesuffix("\n}")]
@@ -86,9 +86,6 @@ def write_plan(plan: Plan) -> str:
             digest.update(_without_spaces(part))
         parts.append(f',\n "fingerprint": "{digest.hexdigest()}"')
     return "".join([*parts, "\n}\n"])
-
-
-_LAST = ("ranks", "cluster", "model")
 
 
 def _table_line(table: Placement) -> str:

@@ -1,5 +1,6 @@
 """Tables from rows and columns: CSV files and DataFrames."""
 
+import io
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -33,18 +34,15 @@ def _name_columns(header: list[Any], where: Where) -> dict[str, Any]:
 
 
 def csv_entries(text: str, source: str) -> Iterator[Entry]:
-    lines = text.split("\n")
-    found = delimited.find_header(
-        lines, lambda cells: len({*map(columns.field_of, cells)} - {None})
-    )
+    lines = delimited.bounded_lines(io.StringIO(text), source)
+    head = list(itertools.islice(lines, delimited.MAX_TITLE_LINES))
+    found = delimited.find_header(head, lambda cells: len({*map(columns.field_of, cells)} - {None}))
     if not found:
         raise InputError(
             f"{source}, line 1: no header names the columns. Start the file with: name,rows,dim"
         )
     start, delimiter = found
-    rows = delimited.read_rows(
-        (f"{line}\n" for line in lines[start:]), delimiter, start + 1, source
-    )
+    rows = delimited.read_rows(itertools.chain(head[start:], lines), delimiter, start + 1, source)
     header_line, header = next(rows)
     header[0] = header[0].removeprefix("#").strip()
     named = _name_columns([cell for cell in header if cell], _at(f"{source}, line {header_line}"))
@@ -77,9 +75,9 @@ def csv_entries(text: str, source: str) -> Iterator[Entry]:
 
 
 def _is_table(cells: list[str], header: list[str]) -> bool:
-    """Not a comment, nor the header again, as where two files were joined."""
+    """Not empty, nor a comment, nor the header again, as where two files were joined."""
     comment = cells[0].startswith("#") and not any(cell[:1].isdigit() for cell in cells[1:])
-    return not comment and cells != header
+    return any(cells) and not comment and cells != header
 
 
 def frame_entries(frame: Any) -> Iterator[Entry]:
@@ -107,4 +105,4 @@ def tables_to_csv(tables: tuple[Table, ...]) -> str:
 def _cell(value: Any, separators: str = "|:") -> str:
     if isinstance(value, list):
         return separators[0].join(_cell(item, separators[1:]) for item in value)
-    return str(value)
+    return delimited.as_text(value) if isinstance(value, str) else str(value)
