@@ -1,0 +1,105 @@
+"""`shardwise profile`."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardwise.cli.options import model_from, model_options
+from shardwise.cli.progress import progress
+from shardwise.common.documents import to_yaml
+from shardwise.common.errors import InputError
+from shardwise.common.files import check_writable
+from shardwise.estimators.skew import curve_of
+from shardwise.profiling.measure import profile
+from shardwise.reports.document import Grid, Section
+from shardwise.reports.terminal import print_sections
+from shardwise.reports.text import counted, printable
+from shardwise.spec.model import Model
+from shardwise.spec.model_file import file_data
+
+#: The summary lists this many tables.
+LISTED_TABLES = 20
+
+
+@click.command()
+@model_options
+@click.argument("samples", nargs=-1, required=True)
+@click.option(
+    "--feature",
+    "pairs",
+    metavar="FEATURE=TABLE",
+    multiple=True,
+    help="A column that feeds a table of another name. May be repeated.",
+)
+@click.option("--raw-ids", is_flag=True, help="The ids are keys: hash them onto the rows.")
+@click.option("--max-samples", type=click.IntRange(1), metavar="N", help="Stop after about N.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Write the model to a .yaml, .json or .csv file.  [default: print it as YAML]",
+)
+def command(
+    samples: tuple[str, ...],
+    pairs: tuple[str, ...],
+    raw_ids: bool,
+    max_samples: int | None,
+    output: str | None,
+    **options: Any,
+) -> None:
+    """Measure pooling factors and skew from sample batches, and write the model with them.
+
+    SAMPLES are Parquet or CSV files, or folders of them, with a row for each sample and a column
+    for each feature. A cell holds an id or a list of ids, written like 3|17|4 in CSV.
+    """
+    features = defaultdict(list)
+    for pair in pairs:
+        feature, _, table = pair.partition("=")
+        if not (feature and table):
+            raise InputError(f"--feature: {pair!r} is not a pair. Write it like clicks=item_id.")
+        features[feature].append(table)
+    if output:
+        check_writable(output)
+        if any(Path(output).resolve() == Path(path).resolve() for path in samples):
+            raise InputError(f"-o would overwrite the samples in {output}. Name another file.")
+    model = model_from(options)
+    with progress("Profiling") as tell:
+        model = profile(
+            model,
+            samples,
+            features=features,
+            raw_ids=raw_ids,
+            max_samples=max_samples,
+            progress=tell,
+        )
+    if not output:
+        click.echo(to_yaml(file_data(model)), nl=False)
+        return
+    model.save(output)
+    print_sections([_summary(model)])
+    click.echo(f"Wrote {printable(output)}", err=True)
+
+
+def _summary(model: Model) -> Section:
+    tables = sorted(model.tables, key=lambda table: -table.ids_per_sample)
+    rows = []
+    for table in tables[:LISTED_TABLES]:
+        ids = table.ids_per_sample * model.batch_size
+        rows.append(
+            [
+                table.name,
+                f"{table.rows:,}",
+                "-" if table.pooling_factor is None else f"{table.pooling_factor:,.2f}",
+                f"{ids:,.0f}",
+                f"{curve_of(table).distinct(ids):,.0f}",
+                "skewed" if table.frequency or table.zipf else "uniform",
+            ]
+        )
+    rest = len(tables) - len(rows)
+    return Section(
+        f"Traffic of {model.name}, for a batch of {model.batch_size:,}",
+        grid=Grid(["table", "rows", "ids per bag", "ids", "unique rows", "skew"], "<>>>><", rows),
+        sentences=[f"And {counted(rest, 'table')} with fewer ids."] if rest else [],
+    )

@@ -1,0 +1,1 @@
+"""Measuring pooling factors and skew from sample batches, in bounded memory."""
