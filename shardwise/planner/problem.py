@@ -8,7 +8,7 @@ A load is a vector: milliseconds in each phase, then device bytes, then host byt
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -90,6 +90,8 @@ class Problem:
     ranks_per_host: int
     pool_ranks: int
     pool_bytes: float
+    #: In replanning: what it costs, in ms, to bring each of an item's strips to each slot.
+    toll: Callable[[int, Option], Floats] | None = None
 
     @property
     def world(self) -> int:

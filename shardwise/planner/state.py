@@ -17,6 +17,7 @@ class State:
         self.picks: dict[int, Pick] = {}
         self.common_ms = problem.base_ms
         self.common_bytes = 0.0
+        self.toll_ms = 0.0
         #: How many placed items bring each charge.
         self.users = [0] * len(problem.charge_ms)
 
@@ -28,17 +29,19 @@ class State:
     def put(self, item: int, option: Option, slots: tuple[int, ...]) -> None:
         self.common_ms += option.common_ms + self.new_charges_ms(option)
         self.picks[item] = (option, slots)
-        self._count(option, slots, 1)
+        self._count(item, option, slots, 1)
 
     def take(self, item: int) -> Pick:
         option, slots = self.picks.pop(item)
-        self._count(option, slots, -1)
+        self._count(item, option, slots, -1)
         self.common_ms -= option.common_ms + self.new_charges_ms(option)
         return option, slots
 
-    def _count(self, option: Option, slots: tuple[int, ...], sign: int) -> None:
+    def _count(self, item: int, option: Option, slots: tuple[int, ...], sign: int) -> None:
         add_strips(self.problem, self.load, option, slots, sign)
         self.common_bytes += sign * option.common_bytes
+        if self.problem.toll:
+            self.toll_ms += sign * self.problem.toll(item, option)[range(len(slots)), slots].sum()
         for charge in option.charges:
             self.users[charge] += sign
 
@@ -49,6 +52,11 @@ class State:
     @property
     def step_ms(self) -> float:
         return self.common_ms + float(self.load[:, TIME].max(axis=0).sum())
+
+    @property
+    def standing(self) -> tuple[float, float]:
+        """Lower is better: a fit comes first, then time."""
+        return self.overflow_bytes, self.step_ms + self.toll_ms
 
     @property
     def headroom_bytes(self) -> float:

@@ -1,0 +1,186 @@
+"""Place: largest first, then remove and reinsert a few items at a time, changing their options."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shardwise.estimators.cost import Floats
+from shardwise.planner.balance import Balancer
+from shardwise.planner.budget import Budget
+from shardwise.planner.pooled import Menus, Pool, Prices
+from shardwise.planner.problem import MEMORY, TIME, Option, Pick
+from shardwise.planner.slots import pressure, trial
+from shardwise.planner.state import State, overflow_bytes
+
+#: What a whole device's memory is worth beside time while memory is ample, as a share of the step.
+MEMORY_TIE_BREAK = 0.002
+
+
+class Placer:
+    def __init__(self, pool: Pool, prices: Prices, step_ms: float, budget: Budget) -> None:
+        """`step_ms` sets the scale: a rough figure will do."""
+        self.pool, self.problem, self.prices, self.budget = pool, pool.problem, prices, budget
+        self.step_ms = max(step_ms, 1e-9)
+        self.rng = np.random.default_rng(0)
+        #: The worth of a byte, in ms, if a whole device were worth a whole step.
+        self._per_byte = self.step_ms / self.problem.memory_unit
+
+    def construct(self, options: Mapping[int, Option], menus: Menus | None = None) -> State:
+        """Place every item under its option or, with `menus`, under the best one at its turn."""
+        attempts = []
+        for weight in (MEMORY_TIE_BREAK, 0.1, 3.0):
+            state = State(self.problem)
+            alternatives = {i: menus[self.problem.kind_of[i]] for i in options} if menus else {}
+            self.insert(state, options, alternatives, 0.25, weight)
+            attempts.append(state)
+            if not state.overflow_bytes:
+                break
+        return min(attempts, key=lambda state: state.standing)
+
+    def insert(
+        self,
+        state: State,
+        options: Mapping[int, Option],
+        alternatives: Mapping[int, Sequence[Option]],
+        softness: float,
+        memory_weight: float,
+        noise: float = 0.0,
+    ) -> None:
+        """Add items to `state`, largest first. Each has its option, and perhaps alternatives."""
+        footprint = self.pool.footprint
+        memory_worth = max(self.prices.memory, memory_weight * self._per_byte)
+        # The mean load once every item is in: no peak will end up below it.
+        mean = (self.pool.views[0] * state.load).sum(axis=0)[TIME]
+        mean += sum(footprint[option].shares[0, TIME] for option in options.values())
+
+        def bulk(item: int) -> float:
+            option = options[item]
+            if option.span == self.problem.world:
+                return np.inf
+            shard = option.load[0, 0, 0]
+            size = shard[TIME].sum() + shard[MEMORY] * memory_worth
+            return size * (1 + noise * self.rng.random()) * (1 if option.slots is None else 100)
+
+        for item in sorted(options, key=bulk, reverse=True):
+            field = pressure(state, mean, softness, memory_worth)
+            menu = dict.fromkeys([options[item], *alternatives.get(item, ())])
+            picks = [(option, field.best_slots(item, option)) for option in menu]
+            mean = mean - footprint[options[item]].shares[0, TIME]
+            best = picks[0]
+            if len(picks) > 1:
+                best = min(picks, key=lambda pick: self._outlook(state, item, pick, mean))
+            mean += footprint[best[0]].shares[0, TIME]
+            state.put(item, *best)
+
+    def _outlook(self, state: State, item: int, pick: Pick, mean: Floats) -> float:
+        """What the step would come to after `pick`, if the items still out spread perfectly."""
+        option, slots = pick
+        load, share = trial(state, option, slots), self.pool.footprint[option].shares[0, TIME]
+        peaks = np.maximum(load[:, TIME].max(axis=0), mean + share)
+        cost = (
+            option.common_ms + state.new_charges_ms(option) + 0.9 * peaks.sum() + 0.1 * share.sum()
+        )
+        cost += self.pool.memory_cost(option, self.prices)
+        if self.problem.toll:
+            cost += self.problem.toll(item, option)[range(len(slots)), slots].sum()
+        common_bytes = state.common_bytes + option.common_bytes
+        return float(cost) + self._penalty(overflow_bytes(self.problem, load, common_bytes))
+
+    def _penalty(self, excess_bytes: float) -> float:
+        return (0.1 * self.step_ms + 100 * self._per_byte * excess_bytes) if excess_bytes else 0.0
+
+    def balance(self, state: State, steps: int, memory_weight: float = MEMORY_TIE_BREAK) -> State:
+        """`state`, or a better one with the same options."""
+        best = state
+        for softness in (0.05, 0.015, 0.004, 0.001):
+            if self.budget.spent():
+                break
+            balancer = Balancer(state.copy(), self.rng)
+            balancer.descend(steps, softness, memory_weight * self._per_byte, patience=8)
+            state = balancer.finish()
+            best = min(best, state, key=lambda s: s.standing)
+        return best
+
+    def improve(self, state: State, menus: Menus, rounds: int, enough_ms: float) -> State:
+        """Ruin and recreate, accepting slightly worse plans at first. Stops at `enough_ms`."""
+        best = state
+        peaks = state.load[:, TIME].max(axis=0)
+        widths = 0.01 * np.maximum(peaks, 0.05 * peaks.max() + 1e-12)
+        energy = self._energy(state, widths)
+        for done in range(rounds):
+            if best.standing <= (0, enough_ms) or self.budget.spent():
+                break
+            candidate = self._rebuild(state, menus)
+            candidate_energy = self._energy(candidate, widths)
+            if candidate.standing < best.standing:
+                best = candidate
+            heat = 0.002 * self.step_ms * (1 - done / rounds) * self.rng.exponential()
+            if candidate_energy < energy + heat:
+                state, energy = candidate, candidate_energy
+        return best
+
+    def _energy(self, state: State, widths: Floats) -> float:
+        """The step with soft peaks, so that relieving one of several slowest ranks counts."""
+        ms = state.load[:, TIME]
+        peaks = ms.max(axis=0)
+        soft = peaks + widths * np.log(np.exp((ms - peaks) / widths).sum(axis=0))
+        return state.common_ms + state.toll_ms + soft.sum() + self._penalty(state.overflow_bytes)
+
+    def _rebuild(self, state: State, menus: Menus) -> State:
+        state, rng = state.copy(), self.rng
+        items, shunned = self._victims(state)
+        options = {item: state.take(item)[0] for item in items}
+        alternatives = {}
+        forced = rng.random() < 0.5
+        for item in items:
+            menu = [o for o in menus[self.problem.kind_of[item]] if shunned not in o.charges]
+            # Cheap options come first in a menu, and are drawn more often.
+            draws = (rng.random(3 if len(items) < 12 else 1) ** 2 * len(menu)).astype(int)
+            alternatives[item] = [menu[draw] for draw in draws] if menu else []
+            if menu and shunned is not None:
+                options[item] = menu[0]
+            elif menu and forced and item == items[0]:
+                options[item] = menu[rng.integers(len(menu))]
+                alternatives[item] = []
+        memory_weight = MEMORY_TIE_BREAK * 1000 ** (rng.random() ** 3)
+        self.insert(state, options, alternatives, rng.uniform(0.03, 0.3), memory_weight, noise=0.5)
+        if len(state.picks) <= 400:
+            balancer = Balancer(state, rng)
+            balancer.descend(12, 0.01, MEMORY_TIE_BREAK * self._per_byte, patience=2)
+            balancer.finish()
+        return state
+
+    def _victims(self, state: State) -> tuple[list[int], int | None]:
+        """Items to take out, and a charge that they should then do without."""
+        rng, picks = self.rng, state.picks
+        rare = [charge for charge, users in enumerate(state.users) if 0 < users <= 30]
+        if rare and rng.random() < 0.04:
+            charge = rare[rng.integers(len(rare))]
+            return [item for item, (option, _) in picks.items() if charge in option.charges], charge
+        ranks = [self.busy_rank(state), *rng.integers(self.problem.world, size=rng.integers(3))]
+        items = []
+        for rank in ranks:
+            here = items_on(state, int(rank))
+            items += rng.permutation(here)[: rng.integers(1, 4)].tolist()
+        items.insert(0 if rng.random() < 0.4 else len(items), int(rng.integers(len(picks))))
+        return list(dict.fromkeys(items)), None
+
+    def busy_rank(self, state: State) -> int:
+        """A rank that overflows, or else one of the slowest in a phase that is out of balance."""
+        excess = state.load[:, MEMORY] + state.common_bytes
+        if excess.max() > 0:
+            return int(self.rng.choice(np.flatnonzero(excess > 0)))
+        ms = state.load[:, TIME]
+        slack = np.cumsum(ms.max(axis=0) - ms.mean(axis=0) + 1e-12)
+        phase = min(np.searchsorted(slack, self.rng.random() * slack[-1]), len(slack) - 1)
+        return int((ms[:, phase] * (1 + 0.003 * self.rng.random(len(ms)))).argmax())
+
+
+def items_on(state: State, rank: int) -> list[int]:
+    """The items with a shard on `rank`, but for those that every rank carries."""
+    world = state.problem.world
+    return [
+        item
+        for item, (option, slots) in state.picks.items()
+        if (span := option.span) < world and rank // span in slots
+    ]

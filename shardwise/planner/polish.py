@@ -1,0 +1,168 @@
+"""Polish: the exact ILP, on the whole problem or on a few ranks of a plan.
+
+To the shared formulation this adds x[k,o,w,s], the number of strips of width w that slot s takes:
+
+    sum_s x[k,o,w,s] = strips[o,w] n[k,o]                          `_assign`
+    T[p] >= fixed[r,p] + sum load[k,o,w,r,p] x[k,o,w,slot(r)]      `_rank_rows`, for every rank r
+    device and host bytes stay within each rank and pool           `_rank_rows`
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwise.estimators.cost import Floats
+from shardwise.planner.budget import Budget
+from shardwise.planner.choose import Quantum, Relaxation
+from shardwise.planner.formulation import Demand, Formulation
+from shardwise.planner.pooled import Menus, Pool
+from shardwise.planner.problem import HOST, Kind, Option
+from shardwise.planner.state import State, pool_excess
+
+
+@dataclass(frozen=True)
+class Polished:
+    #: The best plan known afterwards.
+    state: State
+    bound_ms: float
+
+
+def size_of(menus: Menus, world: int) -> int:
+    """About how many variables the whole problem has."""
+    return sum(world // option.span for menu in menus.values() for option in menu)
+
+
+def polish_whole(
+    pool: Pool,
+    menus: Menus,
+    known: State,
+    quanta: Sequence[Quantum],
+    nodes: int,
+    gap: float,
+    budget: Budget,
+) -> Polished:
+    """Its bound holds for every plan, and is infinite when none fits."""
+    demands = [d for kind, menu in menus.items() for d in _demands(kind.items, menu, known)]
+    model = Relaxation(pool, demands, known.step_ms)
+    model.pigeonholes(quanta)
+    return _Assignment(model, range(pool.problem.world)).solve(known, nodes, gap, budget)
+
+
+def polish_part(
+    menus: Menus,
+    known: State,
+    items: Sequence[int],
+    ranks: Collection[int],
+    nodes: int,
+    budget: Budget,
+) -> State:
+    """Place `items` again, with their single-rank shards on `ranks` or where they are."""
+    fixed, ranks = known.copy(), set(ranks)
+    by_kind: dict[Kind, list[int]] = defaultdict(list)
+    for item in items:
+        option, slots = fixed.take(item)
+        by_kind[known.problem.kind_of[item]].append(item)
+        ranks.update(slots if option.span == 1 else ())
+    demands = [d for kind, alike in by_kind.items() for d in _demands(alike, menus[kind], known)]
+    model = Formulation(fixed, demands, known.step_ms)
+    return _Assignment(model, ranks).solve(known, nodes, 5e-4, budget).state
+
+
+def _demands(items: Sequence[int], menu: Sequence[Option], known: State) -> list[Demand]:
+    """Items are counted together, unless each must pick a host of its own."""
+    options = list(dict.fromkeys([*menu, *(known.picks[item][0] for item in items)]))
+    if any(option.one_host for option in options):
+        return [Demand([item], options) for item in items]
+    return [Demand(items, options)]
+
+
+class _Assignment:
+    def __init__(self, model: Formulation, ranks: Collection[int]) -> None:
+        self.model, self.problem, self.ranks = model, model.fixed.problem, ranks
+        #: By the variable n: for each run of equal strips, their number and each slot's variable.
+        self.strips: dict[int, list[tuple[int, dict[int, int]]]] = {}
+        self._on_rank: list[list[tuple[int, Floats]]] = [[] for _ in range(self.problem.world)]
+        for demand, counts in zip(model.demands, model.counts, strict=True):
+            for option, n in counts.items():
+                self.strips[n] = self._assign(option, n, len(demand.items))
+        self._rank_rows()
+
+    def _assign(self, option: Option, n: int, count: int) -> list[tuple[int, dict[int, int]]]:
+        program, span, spread = self.model.program, option.span, self.problem.spread(option)
+        slots = [
+            slot
+            for slot in range(self.problem.world // span)
+            if (option.slots is None or option.slots[slot]) and (span > 1 or slot in self.ranks)
+        ]
+        widths = option.layouts[0].widths
+        firsts = [i for i in range(len(widths)) if not i or widths[i] != widths[i - 1]]
+        runs = []
+        for first, end in zip(firsts, [*firsts[1:], len(widths)], strict=True):
+            most = (end - first) * count
+            taken = {slot: program.variable(most=most, whole=True) for slot in slots}
+            program.equal([*((x, 1) for x in taken.values()), (n, first - end)], 0)
+            for slot, x in taken.items():
+                for position, load in enumerate(spread[first, slot % spread.shape[1]]):
+                    self._on_rank[slot * span + position].append((x, load))
+            runs.append((end - first, taken))
+        if option.one_host:
+            local = self.problem.ranks_per_host
+            hosts = [
+                program.variable(most=1, whole=True) for _ in range(self.problem.world // local)
+            ]
+            program.at_most([(host, 1) for host in hosts], 1)
+            for strips, taken in runs:
+                for slot, x in taken.items():
+                    program.at_most([(x, 1), (hosts[slot // local], -strips)], 0)
+        return runs
+
+    def _rank_rows(self) -> None:
+        fixed, pool_ranks = self.model.fixed.load, self.problem.pool_ranks
+        for rank, strips in enumerate(self._on_rank):
+            for column, base in enumerate(fixed[rank, :HOST]):
+                self.model.limit(column, [(x, load[column]) for x, load in strips], base)
+        for pool, excess in enumerate(pool_excess(self.problem, fixed)):
+            terms: dict[int, float] = defaultdict(float)
+            for strips in self._on_rank[pool * pool_ranks : (pool + 1) * pool_ranks]:
+                for x, load in strips:
+                    terms[x] += load[HOST]
+            self.model.limit_host(terms.items(), -excess)
+
+    def solve(self, known: State, nodes: int, gap: float, budget: Budget) -> Polished:
+        model = self.model
+        start = None if known.overflow_bytes else self._start(known)
+        outcome = model.program.solve(budget, nodes, gap * known.step_ms * model.per_ms, start)
+        best = known
+        if outcome.values is not None:
+            best = min(known, self._read(outcome.values), key=lambda state: state.standing)
+        return Polished(best, model.to_ms(outcome.bound))
+
+    def _start(self, known: State) -> dict[int, float]:
+        values = self.model.start({item: pick[0] for item, pick in known.picks.items()})
+        for runs in self.strips.values():
+            values.update({x: 0 for _, taken in runs for x in taken.values()})
+        for demand, counts in zip(self.model.demands, self.model.counts, strict=True):
+            for item in demand.items:
+                option, slots = known.picks[item]
+                runs = self.strips[counts[option]]
+                by_strip = [taken for strips, taken in runs for _ in range(strips)]
+                for taken, slot in zip(by_strip, slots, strict=True):
+                    values[taken[slot]] += 1
+        return values
+
+    def _read(self, values: Floats) -> State:
+        state, whole = self.model.fixed.copy(), values.round().astype(int).tolist()
+        for demand, counts in zip(self.model.demands, self.model.counts, strict=True):
+            items = iter(demand.items)
+            for option, n in counts.items():
+                runs = [
+                    [slot for slot, x in taken.items() for _ in range(whole[x])]
+                    for _, taken in self.strips[n]
+                ]
+                # Dealing the slots out in turn keeps one table's strips on different ranks.
+                for turn in range(whole[n]):
+                    slots = tuple(slot for run in runs for slot in run[turn :: whole[n]])
+                    state.put(next(items), option, slots)
+        return state
