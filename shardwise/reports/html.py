@@ -11,8 +11,9 @@ import jinja2
 from markupsafe import Markup
 
 from shardwise.common.units import format_bytes
-from shardwise.reports import plan as words
+from shardwise.reports import figures, wording
 from shardwise.reports.document import Bar, Grid, Remark, Section
+from shardwise.reports.plan import memory, phases, summary
 from shardwise.reports.text import figure, printable, rank_ranges
 from shardwise.spec.layout import Layout
 from shardwise.spec.plan import Plan
@@ -33,27 +34,37 @@ def page(sections: Sequence[Section], plans: Mapping[str, Plan]) -> str:
     environment.tests.update(bar=_is(Bar), remark=_is(Remark))
     views = [_view(label, plan) for label, plan in plans.items()]
     grids = [section.grid for section in sections if section.grid]
-    phases = [p for plan in plans.values() for p in plan.ranks[0].phase_ms]
-    phases = list(dict.fromkeys(phases + [p for grid in grids for p in _grid_phases(grid)]))
+    names = [phase for plan in plans.values() for phase in plan.phase_ms]
+    names += [phase for grid in grids for bar in _bars(grid) for phase in bar.phase_ms]
+    names = list(dict.fromkeys(names))
     script = "\n".join(map(_asset, _SCRIPTS))
     return environment.get_template("report.html").render(
         title=(sections[0] if sections else views[0]["summary"]).title,
         sections=sections,
         views=views,
-        phases=phases,
+        phases=names,
         style=Markup(_asset("report.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=Markup(_data(list(plans.values()), phases)),
+        data=Markup(_data(list(plans.values()), names)),
     )
+
+
+def plan_page(plan: Plan) -> str:
+    return page([], {plan.strategy: plan})
+
+
+def notebook_html(plan: Plan) -> str:
+    return framed(plan_page(plan), f"{summary(plan).title}: {figure(plan.step_ms)} ms estimated")
 
 
 def framed(document: str, title: str) -> str:
     """A page inside a sandboxed frame, so that its styles and ids stay out of a notebook."""
-    return Markup(
+    frame = Markup(
         '<p>{0}</p><iframe sandbox="allow-scripts" title="{0}" srcdoc="{1}" '
         'style="width:100%;height:720px;border:0;resize:vertical"></iframe>'
-    ).format(printable(title), document)
+    )
+    return str(frame.format(printable(title), document))
 
 
 def _asset(name: str) -> str:
@@ -66,13 +77,18 @@ def _is(kind: type) -> Any:
 
 def _grid_phases(grid: Grid) -> list[str]:
     """The phases that a grid's legend must name: none where each bar is of one phase."""
-    bars = [cell for row in grid.rows for cell in row if isinstance(cell, Bar)]
-    return list(dict.fromkeys(p for bar in bars if len(bar.phase_ms) > 1 for p in bar.phase_ms))
+    return list(
+        max((bar.phase_ms for bar in _bars(grid) if len(bar.phase_ms) > 1), key=len, default=())
+    )
+
+
+def _bars(grid: Grid) -> list[Bar]:
+    return [cell for row in grid.rows for cell in row if isinstance(cell, Bar)]
 
 
 def _view(label: str, plan: Plan) -> dict[str, Any]:
     """The parts of a plan's view that need no script."""
-    peak = words.fullest(plan)
+    peak = figures.fullest(plan)
     gap = "not known" if plan.gap is None else f"≤ {plan.gap:.2%}"
     return {
         "label": label,
@@ -80,26 +96,26 @@ def _view(label: str, plan: Plan) -> dict[str, Any]:
             ("Step, estimated", f"{figure(plan.step_ms)} ms"),
             ("Gap to optimal", "none, proven" if plan.optimal else gap),
             ("Peak memory, estimated", format_bytes(peak.memory_bytes)),
-            ("Imbalance, estimated", f"{words.imbalance(plan):.2f}"),
+            ("Imbalance, estimated", f"{figures.imbalance(plan):.2f}"),
         ],
-        "summary": words.summary(plan),
-        "phases": words.phases(plan),
-        "memory": words.memory(plan),
+        "summary": summary(plan),
+        "phases": phases(plan),
+        "memory": memory(plan),
         "notes": plan.notes,
     }
 
 
-def _data(plans: Sequence[Plan], phases: list[str]) -> str:
+def _data(plans: Sequence[Plan], phase_names: list[str]) -> str:
     """What the script draws, as JSON that cannot close its element. Plans share their tables."""
     models: dict[tuple[Any, ...], int] = {}
     entries = []
     for plan in plans:
         tables = tuple(
-            (printable(t.name), t.rows, t.dim, round(t.ids_per_sample, 2), words.weight_bytes(t))
+            (printable(t.name), t.rows, t.dim, round(t.ids_per_sample, 2), figures.weight_bytes(t))
             for t in plan.model.tables
         )
         entries.append({"model": models.setdefault(tables, len(models)), **_plan_data(plan)})
-    data = {"phases": phases, "models": list(models), "plans": entries}
+    data = {"phases": phase_names, "models": list(models), "plans": entries}
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -119,7 +135,7 @@ def _plan_data(plan: Plan) -> dict[str, Any]:
         "tables": tables,
         "layouts": [
             {
-                "text": words.describe_layout(layout),
+                "text": wording.describe_layout(layout),
                 "sharding": layout.sharding,
                 "offloads": layout.kernel.offloads,
                 "widths": layout.widths,
@@ -128,7 +144,6 @@ def _plan_data(plan: Plan) -> dict[str, Any]:
             }
             for layout in layouts
         ],
-        "ranksPerHost": plan.cluster.ranks_per_host,
         "capacity": [load.capacity_bytes for load in plan.ranks],
         "time": {
             phase: [float(f"{load.phase_ms[phase]:.4g}") for load in plan.ranks]

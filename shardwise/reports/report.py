@@ -1,17 +1,16 @@
 """What every report can do: print itself, become a DataFrame, and save itself in four formats."""
 
-import csv
-import io
 import json
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
+from shardwise.common.delimited import as_text, to_csv
 from shardwise.common.errors import InputError
-from shardwise.common.files import PathLike, write_text
+from shardwise.common.files import PathLike, check_writable, write_text
 from shardwise.reports.document import Section
+from shardwise.reports.figures import Row
 from shardwise.reports.markdown import markdown
 from shardwise.reports.text import printable
 from shardwise.spec.plan import Plan
@@ -23,11 +22,12 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 SUFFIXES = (".json", ".html", ".md", ".csv")
 
-Row = dict[str, Any]
-
 
 class Report(ABC):
     """An answer to one question. `print` it, read its `frame`, or `save` it."""
+
+    #: Of the main table, for a report in which it may have no rows.
+    _columns: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def sections(self, everything: bool = False) -> list[Section]:
@@ -52,7 +52,7 @@ class Report(ABC):
 
     @property
     def frame(self) -> "pd.DataFrame":
-        return to_frame(self._rows())
+        return to_frame(self._rows(), self._columns)
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **self._details(), "rows": self._rows()}
@@ -68,7 +68,9 @@ class Report(ABC):
             case ".md":
                 text = markdown(self.sections(everything=True))
             case _:
-                text = to_csv(self._rows())
+                rows = self._rows()
+                cells = (map(_csv_cell, row.values()) for row in rows)
+                text = to_csv([map(_csv_cell, self._columns or rows[0]), *cells])
         write_text(path, text)
 
     def __repr__(self) -> str:
@@ -84,35 +86,21 @@ class Report(ABC):
 
 def check_output(path: PathLike) -> str:
     """The suffix of a report's file. Call it before long work, to refuse a bad name at once."""
-    target = Path(path)
-    if (suffix := target.suffix.lower()) not in SUFFIXES:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
         raise InputError(
             f"cannot tell which format to write {path} in. End its name in {', '.join(SUFFIXES)}."
         )
-    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
-        raise InputError(f"cannot write {path}. Name a file in a folder that you can write to.")
+    check_writable(path)
     return suffix
 
 
-def to_frame(rows: Sequence[Row]) -> "pd.DataFrame":
+def to_frame(rows: Sequence[Row], columns: Sequence[str] = ()) -> "pd.DataFrame":
     import pandas as pd
 
-    return pd.DataFrame(rows)
-
-
-def to_csv(rows: Sequence[Row]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
-    writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
+    return pd.DataFrame(rows, columns=list(columns) or None)
 
 
 def _csv_cell(value: object) -> object:
-    """A spreadsheet shows text after an apostrophe, where it would otherwise run a formula."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, tuple):
         return " ".join(map(str, value))
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return as_text(printable(value)) if isinstance(value, str) else value

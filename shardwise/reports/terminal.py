@@ -25,7 +25,7 @@ _BAR = Style(color="cyan")
 
 def print_plan(plan: Plan, *, everything: bool = False) -> None:
     """Print `plan` to stdout. Long lists of ranks and tables are cut, unless `everything`."""
-    print_sections(plan_sections(plan, everything=everything))
+    print_sections(plan_sections(plan, everything))
 
 
 def print_sections(sections: Iterable[Section]) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from shardwise.common.errors import InputError, some
 from shardwise.common.files import PathLike, write_text
@@ -10,6 +11,9 @@ from shardwise.devices.cluster import Cluster
 from shardwise.spec import rules
 from shardwise.spec.layout import Placement
 from shardwise.spec.model import Model
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,12 @@ class Plan:
         from shardwise.spec.plan_file import load_plan
 
         return load_plan(path)
+
+    def frame(self, of: str = "tables") -> "pd.DataFrame":
+        """A DataFrame with a row for each of the plan's "tables", "shards" or "ranks"."""
+        from shardwise.reports.export import plan_frame
+
+        return plan_frame(self, of)
 
     def _repr_html_(self) -> str:
         """For notebooks."""

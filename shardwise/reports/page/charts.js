@@ -78,7 +78,7 @@ function axes(card, ranks, top, scale) {
     /** Fills `span` ranks from `low` to `high`. Tall blocks keep a hairline between them. */
     block(first, span, low, high, colour, alpha = 1) {
       const tall = y(low) - y(high);
-      const hairline = tall > 4 ? 1 : 0;
+      const hairline = gap && tall > 4 ? 1 : 0;
       const runs = gap ? span : 1;
       pen.globalAlpha = alpha;
       pen.fillStyle = palette[colour % COLOURS];
@@ -89,10 +89,12 @@ function axes(card, ranks, top, scale) {
       pen.globalAlpha = 1;
     },
     /** Names a block, where it has room. */
-    label(rank, low, high, text) {
+    label(first, span, low, high, text) {
       if (y(low) - y(high) < 15 || pen.measureText(text).width > column - gap - 6) return;
       pen.fillStyle = "#fff";
-      pen.fillText(text, x(rank + 0.5), y((low + high) / 2));
+      for (let rank = first; rank < first + span; rank++) {
+        pen.fillText(text, x(rank + 0.5), y((low + high) / 2));
+      }
     },
     line(values) {
       pen.fillStyle = css("ink");
@@ -162,7 +164,7 @@ function shardMap(card, { blocks, ranks, top }, matches, kinds, pickRank) {
   for (const { table, first, span, low, bytes } of blocks) {
     const lit = matches.has(table);
     chart.block(first, span, low, low + bytes, table.colour, lit ? 1 : 0.15);
-    if (lit) chart.label(first, low, low + bytes, table.name);
+    if (lit) chart.label(first, span, low, low + bytes, table.name);
   }
   chart.listen((rank, value) => {
     const here = blocks.filter(({ first, span }) => first <= rank && rank < first + span);

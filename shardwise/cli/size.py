@@ -1,0 +1,60 @@
+"""`shardwise size`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from shardwise.cli.options import (
+    host_options,
+    host_settings,
+    model_from,
+    model_options,
+    naming_flags,
+)
+from shardwise.cli.output import emit, output_options
+from shardwise.cli.progress import progress
+from shardwise.cli.several import several
+from shardwise.common.errors import NoPlanError
+from shardwise.devices.catalogue import catalogue
+from shardwise.devices.cluster import MAX_WORLD_SIZE
+from shardwise.devices.device import DeviceKind
+from shardwise.reports.scaling import size
+
+
+@click.command("size")
+@model_options
+@several("--device", "NAME|FILE", "By default, every GPU of `shardwise devices`.")
+@click.option(
+    "--step-ms",
+    type=click.FloatRange(0, min_open=True),
+    metavar="MS",
+    help="The longest estimated step to accept. Without it, the tables need only fit.",
+)
+@click.option(
+    "--max-world-size",
+    type=click.IntRange(1, MAX_WORLD_SIZE),
+    metavar="N",
+    help="The most ranks to try.",
+)
+@host_options
+@output_options
+def command(
+    device: list[str],
+    step_ms: float | None,
+    max_world_size: int | None,
+    as_json: bool,
+    output: Sequence[str],
+    everything: bool,
+    **options: Any,
+) -> None:
+    """Find the fewest devices that hold MODEL or meet a step time, with the scaling curve."""
+    model, settings = model_from(options), host_settings(options)
+    if max_world_size:
+        settings["max_world_size"] = max_world_size
+    devices = device or [name for name, d in catalogue().items() if d.kind is DeviceKind.CUDA]
+    with naming_flags(), progress("Sizing") as tell:
+        scaling = size(model, devices, step_ms=step_ms, progress=tell, **settings)
+    emit(scaling, as_json, output, everything)
+    if not any(scaling.fewest.values()):
+        raise NoPlanError("no device meets the goal. Raise --max-world-size or --step-ms.")

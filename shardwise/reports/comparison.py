@@ -1,0 +1,279 @@
+"""Strategies and saved plans side by side, over one or several clusters."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardwise import api
+from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, suggest
+from shardwise.common.runtime import has_runtime, require_runtime
+from shardwise.common.units import format_bytes
+from shardwise.devices.cluster import Cluster
+from shardwise.kernels.scaling import cap_plan_rows, cap_rows
+from shardwise.reports import figures, wording
+from shardwise.reports.document import Cell, Grid, Remark, Section
+from shardwise.reports.figures import Row
+from shardwise.reports.report import Report
+from shardwise.reports.text import counted, figure
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
+
+#: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
+TORCHREC_TIME_LIMIT_S = 30.0
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One strategy or saved plan on one cluster: a plan, or why it or its timing is missing."""
+
+    name: str
+    cluster: Cluster
+    plan: Plan | None = None
+    reason: str | None = None
+    planning_s: float | None = None
+    measured_ms: float | None = None
+
+
+def compare(
+    model: Model,
+    clusters: Cluster | Iterable[Cluster] | None = None,
+    *,
+    strategies: str | Iterable[str] | None = None,
+    plans: Mapping[str, Plan] | None = None,
+    measure: bool = False,
+    max_rows: int | None = None,
+    time_limit: float | None = None,
+    progress: Progress | None = None,
+) -> "Comparison":
+    """Plan `model` with each strategy on each cluster, and set the results side by side.
+
+    `plans`, by name, join them, each costed anew for `model` on its own cluster. Their clusters
+    are the default for `clusters`. `measure` also runs every plan on local ranks, and
+    `max_rows` shortens the tables first, so that they fit. `time_limit` is each search's seconds.
+    """
+    tell = progress or (lambda _: None)
+    names = _strategy_names(strategies)
+    saved = [_saved(name, plan, model, max_rows) for name, plan in (plans or {}).items()]
+    if max_rows:
+        model = cap_rows(model, max_rows)
+    if clusters is None:
+        clusters = [entry.cluster for entry in saved]
+    wanted = list(dict.fromkeys([clusters] if isinstance(clusters, Cluster) else clusters))
+    if not wanted:
+        raise InputError("there is nothing to compare on. Give a cluster, or saved plans.")
+    if clash := [entry.name for entry in saved if entry.name in names]:
+        raise InputError(f"a saved plan and a strategy are both {clash[0]!r}. Rename the plan.")
+    if measure:
+        require_runtime("measuring plans")
+    entries: list[Entry] = []
+    for cluster in dict.fromkeys([*wanted, *(entry.cluster for entry in saved)]):
+        group = [_planned(n, model, cluster, time_limit, tell) for n in names if cluster in wanted]
+        group += [entry for entry in saved if entry.cluster == cluster]
+        entries += _measured(group, tell) if measure else group
+    return Comparison(model, tuple(entries), max_rows)
+
+
+def _strategy_names(strategies: str | Iterable[str] | None) -> list[str]:
+    if strategies is None:
+        return list(api.STRATEGIES)
+    names = list(dict.fromkeys([strategies] if isinstance(strategies, str) else strategies))
+    for name in names:
+        if name not in api.STRATEGIES:
+            raise InputError(f"there is no strategy {name!r}. {suggest(name, api.STRATEGIES)}")
+    return names
+
+
+def _planned(
+    strategy: str, model: Model, cluster: Cluster, time_limit: float | None, tell: Progress
+) -> Entry:
+    theirs = strategy == "torchrec"
+    if theirs and not has_runtime():
+        return Entry(strategy, cluster, reason="TorchRec is not installed.")
+    stage = f"{strategy} on {cluster.describe()}"
+    tell(stage)
+    try:
+        if theirs:
+            require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
+            time_limit = TORCHREC_TIME_LIMIT_S if time_limit is None else time_limit
+        start = time.perf_counter()
+        plan = api.plan(
+            model,
+            cluster,
+            strategy=strategy,
+            time_limit=time_limit,
+            progress=lambda news: tell(f"{stage}: {news}"),
+        )
+    except ShardwiseError as error:
+        if not (theirs or isinstance(error, NoPlanError)):
+            raise
+        return Entry(strategy, cluster, reason=str(error))
+    return Entry(strategy, cluster, plan, planning_s=time.perf_counter() - start)
+
+
+def _saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
+    try:
+        if (plan.model, plan.cost_model) != (model, "shardwise"):
+            plan = api.evaluate(plan, model)
+    except ShardwiseError as error:
+        return Entry(name, plan.cluster, reason=str(error))
+    return Entry(name, plan.cluster, cap_plan_rows(plan, max_rows) if max_rows else plan)
+
+
+def _measured(entries: list[Entry], tell: Progress) -> list[Entry]:
+    """The plans of one cluster, timed in turns. Those that place every table alike run once."""
+    from shardwise.kernels.run import measure
+
+    distinct = {entry.plan.tables: entry.plan for entry in entries if entry.plan}
+    if not distinct:
+        return entries
+    tell(f"timing {counted(len(distinct), 'plan')} on {entries[0].cluster.describe()}")
+    try:
+        timings = dict(zip(distinct, measure(list(distinct.values())), strict=True))
+    except ShardwiseError as error:
+        return [replace(e, reason=f"Not measured: {error}") if e.plan else e for e in entries]
+    return [
+        replace(e, measured_ms=timings[e.plan.tables].median_ms) if e.plan else e for e in entries
+    ]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """`frame` has a row for each strategy or saved plan on each cluster."""
+
+    _model: Model
+    _entries: tuple[Entry, ...]
+    _max_rows: int | None
+
+    @property
+    def plans(self) -> tuple[Plan | None, ...]:
+        """The plan of each row of `frame`."""
+        return tuple(entry.plan for entry in self._entries)
+
+    @property
+    def measured(self) -> bool:
+        """Whether any plan was timed."""
+        return any(entry.measured_ms is not None for entry in self._entries)
+
+    @cached_property
+    def _groups(self) -> dict[str, list[Entry]]:
+        """By the cluster's description, which is numbered where two clusters share one."""
+        by_cluster: dict[Cluster, list[Entry]] = {}
+        for entry in self._entries:
+            by_cluster.setdefault(entry.cluster, []).append(entry)
+        groups: dict[str, list[Entry]] = {}
+        for number, (cluster, entries) in enumerate(by_cluster.items(), 1):
+            label = cluster.describe()
+            groups[f"{label} (cluster {number})" if label in groups else label] = entries
+        return groups
+
+    def _rows(self) -> list[Row]:
+        labels = {entries[0].cluster: label for label, entries in self._groups.items()}
+        return [
+            {
+                "cluster": labels[entry.cluster],
+                "world_size": entry.cluster.world_size,
+                "strategy": entry.name,
+                **estimates,
+                "planning_s": entry.planning_s,
+                "measured_ms": entry.measured_ms,
+                "reason": entry.reason,
+                "device_figures": entry.cluster.provenance(),
+            }
+            for entry, estimates in zip(self._entries, figures.plan_rows(self.plans), strict=True)
+        ]
+
+    def _details(self) -> Row:
+        return {"model": self._model.name, "max_rows": self._max_rows}
+
+    def _plans(self) -> Mapping[str, Plan]:
+        return {
+            f"{entry.name} on {label}": entry.plan
+            for label, entries in self._groups.items()
+            for entry in entries
+            if entry.plan
+        }
+
+    def sections(self, everything: bool = False) -> list[Section]:
+        facts = [
+            ("Model", wording.describe_model(self._model)),
+            (
+                "Device",
+                wording.provenance(g.device for e in self._entries for g in e.cluster.groups),
+            ),
+            (
+                "Figures",
+                "Steps, memory and traffic are estimates, all from Shardwise's cost model. "
+                "Imbalance is the step over the mean rank's busy time.",
+            ),
+        ]
+        if self._max_rows:
+            facts.insert(1, ("Scaled", f"every table is cut to at most {self._max_rows:,} rows"))
+        sections = [Section(f"Comparison for {self._model.name}", facts)]
+        if len(self._groups) > 1:
+            sections.append(_best_of_each(self._groups))
+        for label, entries in self._groups.items():
+            sections.append(_side_by_side(label, entries))
+            if planned := {entry.name: entry.plan for entry in entries if entry.plan}:
+                sections.append(_by_phase(label, planned))
+        return sections
+
+
+def _best(entries: Sequence[Entry]) -> Entry:
+    return min(entries, key=lambda entry: entry.plan.step_ms if entry.plan else float("inf"))
+
+
+def _best_of_each(groups: Mapping[str, Sequence[Entry]]) -> Section:
+    best = {label: _best(entries) for label, entries in groups.items()}
+    longest_ms = max((entry.plan.step_ms for entry in best.values() if entry.plan), default=0)
+    rows: list[list[Cell]] = [
+        [label, entry.name, *wording.scaling_cells(entry.plan, longest_ms)]
+        if entry.plan
+        else [label, Remark("no plan")]
+        for label, entry in best.items()
+    ]
+    grid = Grid(("cluster", "best", *wording.SCALING_HEADERS), "<<" + wording.SCALING_ALIGN, rows)
+    return Section("The best on each cluster (estimated)", grid=grid)
+
+
+def _side_by_side(label: str, entries: Sequence[Entry]) -> Section:
+    steps_ms = [entry.plan.step_ms for entry in entries if entry.plan]
+    measured = any(entry.measured_ms is not None for entry in entries)
+    rows: list[list[Cell]] = []
+    for entry in entries:
+        if not (plan := entry.plan):
+            rows.append([entry.name, Remark(f"no plan: {entry.reason}")])
+            continue
+        excess = plan.step_ms / min(steps_ms) - 1 if min(steps_ms) else 0.0
+        row: list[Cell] = [
+            entry.name,
+            figure(plan.step_ms),
+            wording.step_bar(plan, max(steps_ms)),
+            f"{excess:+,.1%}" if excess else "best",
+            f"{figures.imbalance(plan):.2f}",
+            format_bytes(figures.fullest(plan).memory_bytes),
+            format_bytes(plan.intra_host_bytes + plan.inter_host_bytes),
+            "-" if entry.planning_s is None else f"{entry.planning_s:.2f}",
+        ]
+        rows.append(row + [figure(entry.measured_ms or 0)] * measured)
+    headers = ["strategy", "estimated step ms", "", "over the best", "imbalance", "peak memory"]
+    headers += ["traffic per step", "planning s", *["measured step ms"] * measured]
+    sentences = [
+        f"{entry.name} is {wording.quality(entry.plan)}."
+        for entry in entries
+        if entry.plan and entry.name == "ilp"
+    ]
+    sentences += dict.fromkeys(entry.reason for entry in entries if entry.plan and entry.reason)
+    if measured:
+        sentences.append("Measured steps are medians, from plans that took turns on local ranks.")
+    grid = Grid(headers, "<><".ljust(len(headers), ">"), rows)
+    return Section(f"On {label}", grid=grid, sentences=sentences)
+
+
+def _by_phase(label: str, plans: Mapping[str, Plan]) -> Section:
+    phases = list(next(iter(plans.values())).phase_ms)
+    rows = [[name, *map(figure, plan.phase_ms.values())] for name, plan in plans.items()]
+    grid = Grid(("strategy", *phases), "<" + ">" * len(phases), rows)
+    return Section(f"By phase on {label} (estimated ms)", grid=grid)

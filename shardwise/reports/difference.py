@@ -1,0 +1,179 @@
+"""What changes between two plans, what the move costs, and when it pays back."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardwise import api
+from shardwise.common.errors import ShardwiseError
+from shardwise.common.units import format_bytes
+from shardwise.planner.moves import Move, move_cost
+from shardwise.reports.document import Bar, Grid, Section
+from shardwise.reports.figures import Row, fullest
+from shardwise.reports.report import Report, to_frame
+from shardwise.reports.text import counted, figure
+from shardwise.reports.wording import MAX_RANKS, MAX_TABLES, describe_placement, foremost
+from shardwise.spec.plan import Plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def diff(old: Plan, new: Plan) -> "Difference":
+    """Compare two plans. `old` is costed under `new`'s traffic, where its shards still apply."""
+    move = move_cost(old, new)
+    if (old.model, old.cluster, old.cost_model) == (new.model, new.cluster, new.cost_model):
+        return Difference(old, new, move, "")
+    if move.added or move.removed:
+        basis = "The plans hold different tables, so their steps do different work."
+    elif old.cluster.world_size != new.cluster.world_size:
+        basis = "The world sizes differ, so their steps take in different numbers of samples."
+    else:
+        try:
+            old, new = api.evaluate(old, new.model, new.cluster), api.evaluate(new)
+            basis = "The old plan is costed anew, with the new plan's model and cluster."
+        except ShardwiseError as error:
+            basis = f"The old step is as saved, since the old plan no longer applies: {error}"
+    return Difference(old, new, move, basis)
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Report):
+    """`frame` has a row for each table that changes, and `ranks` one for each rank."""
+
+    _old: Plan
+    _new: Plan
+    _move: Move
+    #: What to know when setting the two steps side by side.
+    _basis: str
+
+    _columns = ("table", "change", "old", "new", "moved_bytes")
+
+    @property
+    def moved_bytes(self) -> int:
+        return self._move.total_bytes
+
+    @property
+    def move_ms(self) -> float:
+        return self._move.ms
+
+    @property
+    def gain_ms(self) -> float:
+        """By how much the new step is estimated to be shorter. Negative when it is longer."""
+        return self._old.step_ms - self._new.step_ms
+
+    @property
+    def break_even_steps(self) -> int | None:
+        """None when the move never pays back."""
+        return math.ceil(self.move_ms / self.gain_ms) if self.gain_ms > 0 else None
+
+    @property
+    def ranks(self) -> "pd.DataFrame":
+        return to_frame(self._rank_rows())
+
+    def _rank_rows(self) -> list[Row]:
+        pairs = zip(self._move.sent_bytes, self._move.received_bytes, strict=True)
+        return [
+            {"rank": rank, "sent_bytes": sent, "received_bytes": received}
+            for rank, (sent, received) in enumerate(pairs)
+        ]
+
+    def _rows(self) -> list[Row]:
+        move, plans = self._move, (self._old, self._new)
+        changes = {"changed": move.changed, "added": move.added, "removed": move.removed}
+        rows = []
+        for change, names in changes.items():
+            for name in names:
+                places = [
+                    describe_placement(p.by_name[name]) if name in p.by_name else "" for p in plans
+                ]
+                values = (name, change, *places, move.table_bytes.get(name, 0))
+                rows.append(dict(zip(self._columns, values, strict=True)))
+        return rows
+
+    def _details(self) -> Row:
+        return {
+            "old_step_ms": self._old.step_ms,
+            "new_step_ms": self._new.step_ms,
+            "gain_ms": self.gain_ms,
+            "moved_bytes": self.moved_bytes,
+            "move_ms": self.move_ms,
+            "break_even_steps": self.break_even_steps,
+            "notes": [self._basis] if self._basis else [],
+            "ranks": self._rank_rows(),
+        }
+
+    def _plans(self) -> Mapping[str, Plan]:
+        return {"new plan": self._new, "old plan": self._old}
+
+    def sections(self, everything: bool = False) -> list[Section]:
+        sections = [self._summary()]
+        if rows := self._rows():
+            sections.append(_tables(rows, everything))
+        if self.moved_bytes:
+            sections.append(_ranks(self._rank_rows(), everything))
+        return sections
+
+    def _summary(self) -> Section:
+        old, new, move = self._old, self._new, self._move
+        changes = {"changed": move.changed, "added": move.added, "removed": move.removed}
+        counts = [f"{len(names):,} {change}" for change, names in changes.items() if names]
+        kept = len(new.tables) - len(move.changed) - len(move.added)
+        clusters = dict.fromkeys(plan.cluster.describe() for plan in (old, new))
+        peaks = (format_bytes(fullest(plan).memory_bytes) for plan in (old, new))
+        moved = f"{format_bytes(self.moved_bytes)}, in an estimated {figure(self.move_ms)} ms"
+        facts = [
+            ("Cluster", " -> ".join(clusters)),
+            ("Tables", ", ".join([*counts, f"{kept:,} unchanged"])),
+            ("Step", f"{figure(old.step_ms)} -> {figure(new.step_ms)} ms estimated"),
+            ("Memory", f"{' -> '.join(peaks)} estimated on the fullest rank"),
+            ("Moves", moved if self.moved_bytes else "nothing"),
+            ("Gain", self._gain()),
+            ("Device", new.cluster.provenance()),
+        ]
+        title = f"Difference between two plans for {new.model.name}"
+        return Section(title, facts, sentences=[self._basis] if self._basis else [])
+
+    def _gain(self) -> str:
+        if not self.gain_ms:
+            return "none"
+        change = f"an estimated {figure(abs(self.gain_ms))} ms per step"
+        if self.break_even_steps is None:
+            return f"a loss of {change}: the move never breaks even"
+        return f"{change}: the move breaks even after {counted(self.break_even_steps, 'step')}"
+
+
+def _tables(rows: list[Row], everything: bool) -> Section:
+    shown, cut = foremost(rows, lambda row: row["moved_bytes"], MAX_TABLES, everything)
+    cells = [
+        [
+            row["table"],
+            row["old"] or "(added)",
+            row["new"] or "(removed)",
+            format_bytes(row["moved_bytes"]),
+        ]
+        for row in shown
+    ]
+    grid = Grid(("table", "old", "new", "moves"), "<<<>", cells)
+    return Section("Tables that change", grid=grid, sentences=cut)
+
+
+def _ranks(rows: list[Row], everything: bool) -> Section:
+    def busier(row: Row) -> int:
+        return max(row["sent_bytes"], row["received_bytes"])
+
+    shown, cut = foremost(rows, busier, MAX_RANKS, everything)
+    most = max(map(busier, rows))
+    cells = [
+        [
+            str(row["rank"]),
+            format_bytes(row["sent_bytes"]),
+            Bar(row["sent_bytes"] / most),
+            format_bytes(row["received_bytes"]),
+            Bar(row["received_bytes"] / most),
+        ]
+        for row in shown
+    ]
+    grid = Grid(("rank", "sends", "", "receives", ""), ">><><", cells)
+    return Section("Bytes moved per rank", grid=grid, sentences=cut)

@@ -1,0 +1,191 @@
+"""What limits a plan, and why a table is sharded as it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from shardwise.common.errors import InputError, suggest
+from shardwise.common.units import format_bytes
+from shardwise.planner.explain import Alternative, alternatives, binding
+from shardwise.reports import figures, wording
+from shardwise.reports.document import Cell, Grid, Section
+from shardwise.reports.figures import Row
+from shardwise.reports.plan import phases
+from shardwise.reports.report import Report
+from shardwise.reports.text import counted, figure, rank_ranges
+from shardwise.spec.plan import Plan
+
+MAX_OPTIONS = 24
+MAX_SHARDS = 16
+HEAVIEST_TABLES = 5
+
+
+def explain(plan: Plan, table: str | None = None) -> Report:
+    """The plan's bottleneck and what binds it or, for `table`, what each other option would cost.
+
+    The report's `frame` has a row for each phase, or for each of the table's options.
+    """
+    if table is None:
+        return _Bottleneck(plan, tuple(binding(plan)))
+    if table not in plan.by_name:
+        raise InputError(f"the plan has no table {table!r}. {suggest(table, plan.by_name)}")
+    options = sorted(
+        alternatives(plan, table),
+        key=lambda option: (not option.chosen, option.refusal is not None, option.step_ms or 0),
+    )
+    return _Choice(plan, table, tuple(options))
+
+
+@dataclass(frozen=True, repr=False)
+class _Bottleneck(Report):
+    plan: Plan
+    binds: tuple[str, ...]
+
+    @property
+    def _worst(self) -> Row:
+        return max(self._rows(), key=lambda row: row["ms"])
+
+    def _rows(self) -> list[Row]:
+        return figures.phase_rows(self.plan)
+
+    def _details(self) -> Row:
+        return {
+            "step_ms": self.plan.step_ms,
+            "bottleneck_phase": self._worst["phase"],
+            "bottleneck_rank": self._worst["slowest_rank"],
+            "binding": self.binds,
+        }
+
+    def _plans(self) -> Mapping[str, Plan]:
+        return {self.plan.strategy: self.plan}
+
+    def sections(self, everything: bool = False) -> list[Section]:
+        plan, worst = self.plan, self._worst
+        busiest = max(plan.ranks, key=lambda load: load.total_ms)
+        mean_ms = fmean(load.total_ms for load in plan.ranks)
+        facts = [
+            ("Step", f"{figure(plan.step_ms)} ms estimated"),
+            ("Quality", wording.quality(plan)),
+            (
+                "Bottleneck",
+                f"{worst['phase']} on rank {worst['slowest_rank']}: {figure(worst['ms'])} ms, "
+                f"{worst['share']:.0%} of the step (mean rank: {figure(worst['mean_ms'])})",
+            ),
+            (
+                "Busiest",
+                f"rank {busiest.rank}, with {figure(busiest.total_ms)} ms over all phases "
+                f"(mean rank: {figure(mean_ms)})",
+            ),
+            ("Memory", wording.describe_memory(plan)),
+            ("Device", plan.cluster.provenance()),
+        ]
+        title = f"What limits the plan for {plan.model.name} on {plan.cluster.describe()}"
+        binds = self.binds or ("No memory limit, rule or single table holds this plan back.",)
+        return [Section(title, facts), Section("What binds", sentences=binds), phases(plan)]
+
+
+@dataclass(frozen=True, repr=False)
+class _Choice(Report):
+    plan: Plan
+    table: str
+    options: tuple[Alternative, ...]
+
+    def _rows(self) -> list[Row]:
+        return [
+            {
+                **figures.layout_row(option.layout),
+                "chosen": option.chosen,
+                "step_ms": option.step_ms,
+                "shard_bytes": option.shard_bytes,
+                "ranks": option.ranks,
+                "reason": option.refusal,
+            }
+            for option in self.options
+        ]
+
+    def _details(self) -> Row:
+        shards = figures.shard_rows([self.plan.by_name[self.table]])
+        return {"table": self.table, "step_ms": self.plan.step_ms, "shards": shards}
+
+    def sections(self, everything: bool = False) -> list[Section]:
+        return [self._summary(), self._shards(everything), *self._options(everything)]
+
+    def _summary(self) -> Section:
+        plan, table = self.plan, self.plan.model.by_name[self.table]
+        placement = plan.by_name[self.table]
+        pooling = f"{table.pooling} pooling" if table.pooled else "not pooled"
+        facts = [
+            (
+                "Shape",
+                f"{table.rows:,} x {table.dim} {table.dtype}, "
+                f"{format_bytes(figures.weight_bytes(table))} of weights",
+            ),
+            ("Traffic", f"{wording.ids_per_sample(table)} ids per sample, {pooling}"),
+            ("Placed", f"{wording.describe_placement(placement)}, {placement.kernel} kernel"),
+            ("Why", self._verdict()),
+            ("Device", plan.cluster.provenance()),
+        ]
+        return Section(f"Table {table.name} in the plan for {plan.model.name}", facts)
+
+    def _verdict(self) -> str:
+        others = [o for o in self.options if not (o.chosen or o.refusal or o.step_ms is None)]
+        if not others:
+            return "every other option is ruled out"
+        name, change = wording.describe_layout(others[0].layout), self._change(others[0])
+        if change > 0:
+            return f"the next best, {name}, would lengthen the step by an estimated {change:.2%}"
+        if change == 0:
+            return f"no option shortens the step; {name} is estimated to tie"
+        return (
+            f"{name} would shorten the step by an estimated {-change:.2%}; "
+            f"of this plan, {wording.quality(self.plan)}"
+        )
+
+    def _change(self, option: Alternative) -> float:
+        """The option's step against the plan's, to the precision that is shown."""
+        if option.step_ms is None or not self.plan.step_ms:
+            return 0.0
+        return round(option.step_ms / self.plan.step_ms - 1, 4) + 0.0
+
+    def _shards(self, everything: bool) -> Section:
+        shards = self.plan.by_name[self.table].shards
+        shown = shards if everything or len(shards) <= MAX_SHARDS else shards[: MAX_SHARDS // 2]
+        rows = [
+            [str(rank), *(f"{count:,}" for count in (row, rows, column, columns))]
+            for rank, (row, column), (rows, columns) in shown
+        ]
+        cut = [f"The first {len(shown)}. {wording.SEE_ALL}"] if len(shown) < len(shards) else []
+        grid = Grid(("rank", "first row", "rows", "first column", "columns"), ">>>>>", rows)
+        return Section(f"Its {counted(len(shards), 'shard')}", grid=grid, sentences=cut)
+
+    def _options(self, everything: bool) -> list[Section]:
+        costed = [option for option in self.options if option.chosen or not option.refusal]
+        shown = costed if everything else costed[:MAX_OPTIONS]
+        rows: list[list[Cell]] = [
+            [
+                wording.describe_layout(option.layout),
+                figure(option.step_ms or self.plan.step_ms),
+                "chosen" if option.chosen else f"{self._change(option):+.2%}",
+                format_bytes(option.shard_bytes),
+                rank_ranges(option.ranks),
+            ]
+            for option in shown
+        ]
+        cut = [f"The best {len(shown)} of {len(costed)}. {wording.SEE_ALL}"] * (shown != costed)
+        sections = [
+            Section(
+                "Options (the estimated step if this table alone changed, on its best ranks)",
+                grid=Grid(("option", "step ms", "change", "largest shard", "ranks"), "<>>><", rows),
+                sentences=cut,
+            )
+        ]
+        refused: dict[str, list[str]] = {}
+        for option in self.options:
+            if option.refusal and not option.chosen:
+                refused.setdefault(option.refusal, []).append(
+                    wording.describe_layout(option.layout)
+                )
+        if refused:
+            reasons = [f"{'; '.join(names)}: {reason}" for reason, names in refused.items()]
+            sections.append(Section("Ruled out", sentences=reasons))
+        return sections

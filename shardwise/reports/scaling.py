@@ -1,0 +1,142 @@
+"""The fewest devices that hold a model or meet a step time, and how the step scales."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.common.errors import InputError
+from shardwise.common.files import PathLike
+from shardwise.devices.catalogue import load_device
+from shardwise.devices.device import Device
+from shardwise.planner import sizing
+from shardwise.reports import figures, wording
+from shardwise.reports.document import Cell, Grid, Remark, Section
+from shardwise.reports.figures import Row
+from shardwise.reports.report import Report
+from shardwise.reports.text import figure
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
+
+
+def size(
+    model: Model,
+    devices: Device | PathLike | Iterable[Device | PathLike],
+    *,
+    step_ms: float | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> "Scaling":
+    """For each device, the fewest ranks that hold `model` and, if it is given, meet `step_ms`.
+
+    `options` are `max_world_size` and the keywords of `Cluster.of`.
+    """
+    listed = [devices] if isinstance(devices, Device | str | os.PathLike) else devices
+    loaded = list(dict.fromkeys(map(load_device, listed)))
+    if not loaded or len({device.name for device in loaded}) < len(loaded):
+        raise InputError("sizing needs one or more devices, each under its own name.")
+    results = []
+    for device in loaded:
+        if progress:
+            progress(device.name)
+        results.append(sizing.size(model, device, step_ms=step_ms, **options))
+    return Scaling(model, step_ms, tuple(results))
+
+
+@dataclass(frozen=True, repr=False)
+class Scaling(Report):
+    """`frame` has a row for each device and world size that was tried."""
+
+    _model: Model
+    _step_ms: float | None
+    _results: tuple[sizing.Sizing, ...]
+
+    @property
+    def fewest(self) -> dict[str, Plan | None]:
+        """By the device's name, the plan on the fewest ranks. None where no size will do."""
+        return {result.device.name: result.fewest for result in self._results}
+
+    def _rows(self) -> list[Row]:
+        points = [(result, point) for result in self._results for point in result.curve]
+        rows = figures.plan_rows(point.plan for _, point in points)
+        return [
+            {
+                "device": result.device.name,
+                "world_size": point.world_size,
+                "fewest": point.world_size == _world_size(result.fewest),
+                **estimates,
+                "reason": point.refusal,
+                "device_figures": result.device.provenance(),
+            }
+            for (result, point), estimates in zip(points, rows, strict=True)
+        ]
+
+    def _details(self) -> Row:
+        fewest = {name: _world_size(plan) for name, plan in self.fewest.items()}
+        return {"model": self._model.name, "target_step_ms": self._step_ms, "fewest": fewest}
+
+    def _plans(self) -> Mapping[str, Plan]:
+        return {plan.cluster.describe(): plan for plan in self.fewest.values() if plan}
+
+    def sections(self, everything: bool = False) -> list[Section]:
+        goal = "hold the tables"
+        if self._step_ms is not None:
+            goal += f" and take an estimated {self._step_ms:g} ms a step or less"
+        facts = [
+            ("Model", wording.describe_model(self._model)),
+            ("Goal", goal),
+            ("Device", wording.provenance(result.device for result in self._results)),
+        ]
+        return [
+            Section(f"The fewest devices for {self._model.name}", facts),
+            self._answers(),
+            *map(self._curve, self._results),
+        ]
+
+    def _answers(self) -> Section:
+        longest_ms = max((plan.step_ms for plan in self.fewest.values() if plan), default=0)
+        rows = [
+            [result.device.name, *_cells(result.fewest, longest_ms)]
+            if result.fewest
+            else [result.device.name, Remark(self._shortfall(result))]
+            for result in self._results
+        ]
+        grid = Grid(("device", *_HEADERS), "<" + _ALIGN, rows)
+        return Section("Fewest that meet the goal (estimated)", grid=grid)
+
+    def _shortfall(self, result: sizing.Sizing) -> str:
+        if not result.curve:
+            return "no world size was left to try"
+        text = f"none up to {result.curve[-1].world_size:,} ranks"
+        if plans := [point.plan for point in result.curve if point.plan]:
+            best = min(plans, key=lambda plan: plan.step_ms)
+            text += f"; the shortest step is {figure(best.step_ms)} ms, on {_world_size(best)}"
+        return text
+
+    def _curve(self, result: sizing.Sizing) -> Section:
+        longest_ms = max((point.plan.step_ms for point in result.curve if point.plan), default=0)
+        rows = [
+            _cells(point.plan, longest_ms)
+            if point.plan
+            else [f"{point.world_size:,}", Remark(f"no plan: {point.refusal}")]
+            for point in result.curve
+        ]
+        title = f"Scaling on {result.device.name} (estimated; the batch per rank stays the same)"
+        return Section(title, grid=Grid(_HEADERS, _ALIGN, rows))
+
+
+_HEADERS = ("ranks", "hosts", *wording.SCALING_HEADERS)
+_ALIGN = ">>" + wording.SCALING_ALIGN
+
+
+def _cells(plan: Plan, longest_ms: float) -> list[Cell]:
+    cluster = plan.cluster
+    return [
+        f"{cluster.world_size:,}",
+        f"{cluster.hosts:,}",
+        *wording.scaling_cells(plan, longest_ms),
+    ]
+
+
+def _world_size(plan: Plan | None) -> int | None:
+    return plan.cluster.world_size if plan else None

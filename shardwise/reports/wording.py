@@ -1,0 +1,114 @@
+"""The phrases and cells that several reports share."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from shardwise.common.units import format_bytes
+from shardwise.devices.device import Device
+from shardwise.reports import figures
+from shardwise.reports.document import Bar, Cell
+from shardwise.reports.text import counted, figure, rank_ranges
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
+from shardwise.spec.table import Table
+
+T = TypeVar("T")
+
+#: Longer lists are cut to half as many rows.
+MAX_RANKS = 16
+MAX_TABLES = 30
+SEE_ALL = "--all lists the rest."
+
+#: Of `scaling_cells`.
+SCALING_HEADERS = ("step ms", "", "million samples/s", "peak memory", "in host memory")
+SCALING_ALIGN = "><>>>"
+
+_STOP_REASONS = {
+    "gap": "the search stopped as that is close enough",
+    "budget": "the search used up its budget of work",
+    "time_limit": "the search stopped at its time limit",
+}
+
+
+def foremost(
+    items: Sequence[T], size: Callable[[T], float], limit: int, everything: bool
+) -> tuple[Sequence[T], list[str]]:
+    """`items` or, past `limit`, the largest few and a sentence that says so."""
+    if everything or len(items) <= limit:
+        return items, []
+    shown = sorted(items, key=size, reverse=True)[: limit // 2]
+    return shown, [f"The largest {len(shown)} of {len(items):,}. {SEE_ALL}"]
+
+
+def quality(plan: Plan) -> str:
+    """Whether the plan is proven optimal or how far it may be, and why the search stopped."""
+    if plan.optimal:
+        return "proven optimal under the cost model"
+    if plan.bound_ms is None or plan.gap is None:
+        return f"no bound is proven (strategy: {plan.strategy})"
+    stop = _STOP_REASONS.get(plan.stop_reason or "", f"strategy: {plan.strategy}")
+    return f"within {plan.gap:.2%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
+
+
+def provenance(devices: Iterable[Device]) -> str:
+    """Which of `devices` were calibrated, and which come from published figures."""
+    names: dict[str, list[str]] = {}
+    for device in dict.fromkeys(devices):
+        names.setdefault(device.provenance(), []).append(device.name)
+    return "; ".join(f"{', '.join(group)}: {words}" for words, group in names.items())
+
+
+def describe_model(model: Model) -> str:
+    optimizers = sorted({str(model.optimizer_of(table) or "inference") for table in model.tables})
+    weights = format_bytes(sum(map(figures.weight_bytes, model.tables)))
+    return (
+        f"{counted(len(model.tables), 'table')}, {weights} of weights, "
+        f"batch {model.batch_size:,} per rank, {' and '.join(optimizers)}"
+    )
+
+
+def describe_memory(plan: Plan) -> str:
+    peak = figures.fullest(plan)
+    return (
+        f"{format_bytes(peak.memory_bytes)} estimated on the fullest rank, of "
+        f"{format_bytes(peak.capacity_bytes)} usable ({plan.cluster.reserve:.0%} is in reserve)"
+    )
+
+
+def describe_layout(layout: Layout) -> str:
+    """Such as "column_wise 4x32, fused_uvm_caching 20%". Resident kernels go without saying."""
+    text = str(layout.sharding)
+    if layout.sharding.splits_columns:
+        text += " " + "+".join(f"{n}x{width}" for width, n in Counter(layout.widths).items())
+    if layout.kernel.offloads:
+        text += f", {layout.kernel}"
+    if layout.cache_fraction:
+        text += f" {layout.cache_fraction * 100:.3g}%"
+    return text
+
+
+def describe_placement(placement: Placement) -> str:
+    noun = "rank" if len(set(placement.ranks)) == 1 else "ranks"
+    return f"{describe_layout(placement.layout)} on {noun} {rank_ranges(placement.ranks)}"
+
+
+def ids_per_sample(table: Table) -> str:
+    return f"{table.ids_per_sample:,.2f}".rstrip("0").removesuffix(".")
+
+
+def step_bar(plan: Plan, longest_ms: float) -> Bar:
+    return Bar(plan.step_ms / (longest_ms or 1.0), plan.phase_ms)
+
+
+def scaling_cells(plan: Plan, longest_ms: float) -> list[Cell]:
+    """What to compare between clusters, whose steps take in different numbers of samples."""
+    host_bytes = figures.host_bytes(plan)
+    return [
+        figure(plan.step_ms),
+        step_bar(plan, longest_ms),
+        figure(figures.samples_per_s(plan) / 1e6),
+        format_bytes(figures.fullest(plan).memory_bytes),
+        format_bytes(host_bytes) if host_bytes else "-",
+    ]
