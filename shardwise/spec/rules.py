@@ -3,12 +3,14 @@
 Each check returns the reason for a refusal, or None.
 """
 
+from dataclasses import replace
+
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.spec.constraint import Constraint
 from shardwise.spec.layout import Kernel, Layout, Placement, Sharding
 from shardwise.spec.model import Model
-from shardwise.spec.table import Optimizer, Pooling, Table
+from shardwise.spec.table import DataType, Optimizer, Pooling, Table
 
 #: FBGEMM's kernels read rows four values at a time.
 WIDTH_STEP = 4
@@ -23,6 +25,20 @@ def resident_kernel(table: Table, sharding: Sharding) -> Kernel:
     if table.dtype.quantized:
         return Kernel.QUANT
     return Kernel.DENSE if sharding is Sharding.DATA_PARALLEL else Kernel.FUSED
+
+
+def resident(placement: Placement) -> Placement:
+    """`placement`, but in device memory."""
+    if not placement.kernel.offloads:
+        return placement
+    layout = replace(placement.layout, kernel=Kernel.FUSED, cache_fraction=None)
+    return replace(placement, layout=layout)
+
+
+def as_kind(cluster: Cluster, kind: DeviceKind) -> Cluster:
+    """The same ranks and hosts, under the rules of another kind of device."""
+    groups = (group.replace(device=group.device.replace(kind=kind)) for group in cluster.groups)
+    return cluster.replace(groups=tuple(groups))
 
 
 def has_empty_shard(table: Table, sharding: Sharding, cluster: Cluster) -> bool:
@@ -42,6 +58,19 @@ def runtime_refusal(table: Table, layout: Layout, model: Model, cluster: Cluster
         or _kernel_refusal(table, layout, model, cluster)
         or _sharding_refusal(table, layout, cluster)
     )
+
+
+def stock_refusal(table: Table, layout: Layout, model: Model) -> str | None:
+    """Why plain `DistributedModelParallel` would go wrong where `shard` does not."""
+    neighbours = (t for t in model.tables if t.module == table.module and t.name != table.name)
+    if table.pooling is Pooling.MEAN and layout.sharding.splits_rows:
+        if table.weighted:
+            return "TorchRec divides a weighted mean by its weights' sum only when rows are split"
+        if any(other.pooled for other in neighbours):
+            return "a mean split by rows makes TorchRec divide the collection's other tables too"
+    if not table.pooled and len(layout.widths) > 1 and any(not t.pooled for t in neighbours):
+        return "TorchRec needs all of a sequence collection's column shards to be equally wide"
+    return None
 
 
 def _shape_refusal(table: Table, layout: Layout, cluster: Cluster) -> str | None:
@@ -73,6 +102,8 @@ def _kernel_refusal(table: Table, layout: Layout, model: Model, cluster: Cluster
     adam = model.optimizer_of(table) is Optimizer.ADAM
     if adam and kernel is Kernel.FUSED and cluster.kind is DeviceKind.CPU:
         return "FBGEMM has no fused Adam on CPU"
+    if table.dtype is DataType.BF16 and cluster.kind is DeviceKind.CPU:
+        return "FBGEMM has no BF16 tables on CPU"
     return None
 
 

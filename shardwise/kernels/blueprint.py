@@ -1,0 +1,144 @@
+"""What it takes to build a collection under any plan: its shapes and optimizers, but no weights."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from shardwise.common.errors import InputError, ShardwiseWarning, some
+from shardwise.devices.device import DeviceKind
+from shardwise.kernels import table_optimizer
+from shardwise.kernels.table_optimizer import TableOptimizer
+from shardwise.spec import rules
+from shardwise.spec.layout import Placement, Sharding
+from shardwise.spec.model import Model
+from shardwise.spec.modules import Collection, ModuleTable, match_tables
+from shardwise.spec.plan import Plan
+
+#: Options that `shard` passes to every table, also to one that has its own optimizer.
+_FOR_ALL_TABLES = {"stochastic_rounding", "bounds_check_mode"}
+
+
+@dataclass(frozen=True)
+class TableBlueprint:
+    plan_name: str
+    config: Any
+    optimizer: TableOptimizer
+    #: The fields of `Table` that the module settles, whatever a plan says.
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    pooled: bool
+    #: The keywords of the collection's constructor, but for its tables and device.
+    options: dict[str, Any]
+    #: By their configs' names, in the collection's order.
+    tables: dict[str, TableBlueprint]
+
+
+def read_blueprints(
+    module: nn.Module, model: Model, options: Mapping[str, Any]
+) -> dict[str, Blueprint]:
+    """By collection path. `options` are for tables that bring no optimizer of their own."""
+    blueprints: dict[str, Blueprint] = {}
+    distinct: list[TableOptimizer] = []
+    tables = match_tables(module, model)
+    for name, table in tables.items():
+        optimizer = _optimizer(table, name, model, options)
+        same = next((other for other in distinct if other.settings == optimizer.settings), None)
+        if same is None:
+            distinct.append(same := optimizer)
+        facts = table.facts() | {"name": name, "optimizer": same.kind}
+        path = table.collection.path
+        if path not in blueprints:
+            blueprints[path] = _empty_blueprint(table.collection)
+        config = copy.copy(table.config)
+        blueprints[path].tables[config.name] = TableBlueprint(name, config, same, facts)
+    unused = options.keys() - _FOR_ALL_TABLES
+    if unused and all(table.optimizer for table in tables.values()):
+        raise InputError(
+            f"{some(sorted(unused))} would have no effect, as every table has an optimizer from "
+            "apply_optimizer_in_backward. Give the options there."
+        )
+    return blueprints
+
+
+def _optimizer(
+    table: ModuleTable, name: str, model: Model, options: Mapping[str, Any]
+) -> TableOptimizer:
+    planned = model.optimizer_of(model.by_name[name])
+    if planned is None or not table.weight.requires_grad:
+        return table_optimizer.frozen()
+    if own := table.optimizer:
+        for_all = {key: options[key] for key in _FOR_ALL_TABLES & options.keys()}
+        # The module's own optimizer knows torch's default, where no learning rate was given.
+        groups = getattr(table.weight._in_backward_optimizers[0], "param_groups", None)
+        current = {"lr": groups[0]["lr"]} if groups and "learning_rate" not in own.kwargs else {}
+        return table_optimizer.table_optimizer(own.kind, for_all | own.kwargs | current)
+    return table_optimizer.table_optimizer(planned, options)
+
+
+def _empty_blueprint(collection: Collection) -> Blueprint:
+    module = collection.module
+    if not type(module).forward.__module__.startswith("torchrec."):
+        raise InputError(
+            f"{type(module).__name__} has a forward of its own, which sharding would drop. "
+            "Hold the collection in a module, in place of subclassing it."
+        )
+    if collection.pooled:
+        return Blueprint(True, {"is_weighted": module.is_weighted()}, {})
+    return Blueprint(False, {"need_indices": module.need_indices()}, {})
+
+
+def check_plan(plan: Plan, blueprints: Mapping[str, Blueprint], device_type: str) -> None:
+    """Hold `plan` to the runtime's rules for the module's real tables, on the real device."""
+    tables = {t.plan_name: t for each in blueprints.values() for t in each.tables.values()}
+    if odd := sorted(tables.keys() ^ plan.by_name.keys()):
+        raise InputError(
+            f"the plan's tables and the module's differ in {some(map(repr, odd))}. "
+            "Plan for the same tables."
+        )
+    cluster = rules.as_kind(plan.cluster, DeviceKind(device_type))
+    differing = []
+    for planned, placement in zip(plan.model.tables, plan.tables, strict=True):
+        blueprint = tables[planned.name]
+        shape = (blueprint.facts["rows"], blueprint.facts["dim"])
+        if shape != (planned.rows, planned.dim):
+            raise InputError(
+                f"table {planned.name!r} is {shape[0]:,} x {shape[1]} in the module, but "
+                f"{planned.rows:,} x {planned.dim} in the plan. Plan again."
+            )
+        real = planned.replace(**blueprint.facts)
+        layout = on_device(placement, device_type).layout
+        constraint = plan.model.constraint_of(planned).replace(kernel=None, cache_fraction=None)
+        reason = (
+            rules.runtime_refusal(real, layout, plan.model, cluster)
+            or rules.constraint_refusal(real, layout, plan.model, constraint)
+            or blueprint.optimizer.refusal(layout.sharding is Sharding.DATA_PARALLEL)
+        )
+        if reason:
+            raise InputError(
+                f"table {planned.name!r} cannot be {layout.sharding} in this module on "
+                f"{device_type}: {reason}. Plan for Model.from_module(module) and this device."
+            )
+        if real.dtype is not planned.dtype:
+            differing.append(f"{planned.name!r} is {real.dtype}, not {planned.dtype}")
+        expected = plan.model.optimizer_of(planned)
+        if not blueprint.optimizer.frozen and real.optimizer is not expected:
+            differing.append(f"{planned.name!r} trains with {real.optimizer}, not {expected}")
+    if differing:
+        warnings.warn(
+            f"The module differs from the plan: table {some(differing, 2)}. The module's settings "
+            "apply, so the plan's memory figures may not hold. Plan for Model.from_module(module).",
+            ShardwiseWarning,
+            stacklevel=2,
+        )
+
+
+def on_device(placement: Placement, device_type: str) -> Placement:
+    """On CPU ranks all memory is the host's, so a table that the plan offloads is simply fused."""
+    return rules.resident(placement) if device_type == "cpu" else placement

@@ -1,0 +1,89 @@
+"""Between Shardwise's placements and TorchRec's sharding plans."""
+
+from typing import Any
+
+from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
+from torchrec.distributed.sharding_plan import placement as device_of_rank
+from torchrec.distributed.types import (
+    CacheParams,
+    EmbeddingModuleShardingPlan,
+    ParameterSharding,
+    ShardingPlan,
+)
+
+from shardwise.common.errors import InputError
+from shardwise.spec.layout import Kernel, Layout, Placement, Shard, Sharding
+from shardwise.spec.modules import match_tables
+from shardwise.spec.plan import Plan
+
+#: Published: FBGEMM's default.
+_DEFAULT_CACHE_FRACTION = 0.2
+
+
+def to_torchrec(plan: Plan, module: Any, device_type: str) -> ShardingPlan:
+    """`plan` as `DistributedModelParallel` takes it for `module`."""
+    by_path: dict[str, EmbeddingModuleShardingPlan] = {}
+    for name, table in match_tables(module, plan.model).items():
+        tables = by_path.setdefault(table.collection.path, EmbeddingModuleShardingPlan())
+        tables[table.config.name] = parameter_sharding(
+            plan.by_name[name], device_type, plan.cluster.ranks_per_host
+        )
+    return ShardingPlan(by_path)
+
+
+def parameter_sharding(
+    placement: Placement, device_type: str, ranks_per_host: int
+) -> ParameterSharding:
+    spec = None
+    if placement.sharding is not Sharding.DATA_PARALLEL:
+        spec = EnumerableShardingSpec(
+            [
+                ShardMetadata(
+                    shard_offsets=list(shard.offset),
+                    shard_sizes=list(shard.size),
+                    placement=device_of_rank(device_type, shard.rank, ranks_per_host),
+                )
+                for shard in placement.shards
+            ]
+        )
+    fraction = placement.layout.cache_fraction
+    return ParameterSharding(
+        sharding_type=placement.sharding.value,
+        compute_kernel=placement.kernel.value,
+        ranks=list(placement.ranks),
+        sharding_spec=spec,
+        cache_params=None if fraction is None else CacheParams(load_factor=fraction),
+    )
+
+
+def placement_of(
+    name: str, rows: int, dim: int, parameter_sharding: ParameterSharding, world_size: int
+) -> Placement:
+    """One table of a TorchRec plan. Shards that no `Placement` describes are refused."""
+    try:
+        sharding = Sharding(parameter_sharding.sharding_type)
+        kernel = Kernel(parameter_sharding.compute_kernel)
+    except ValueError as error:
+        raise InputError(f"table {name!r}: {error}, so Shardwise cannot describe it.") from None
+    if sharding is Sharding.DATA_PARALLEL:
+        return Placement(name, rows, Layout(sharding, kernel, (dim,)), tuple(range(world_size)))
+    shards = [
+        Shard(rank, tuple(shard.shard_offsets), tuple(shard.shard_sizes))
+        for rank, shard in zip(
+            parameter_sharding.ranks, parameter_sharding.sharding_spec.shards, strict=True
+        )
+    ]
+    shards.sort(key=lambda shard: shard.offset[::-1])
+    fraction = None
+    if kernel is Kernel.FUSED_UVM_CACHING:
+        cache = parameter_sharding.cache_params
+        fraction = (cache and cache.load_factor) or _DEFAULT_CACHE_FRACTION
+    widths = tuple({shard.offset[1]: shard.size[1] for shard in shards}.values())
+    layout = Layout(sharding, kernel, widths, fraction)
+    placement = Placement(name, rows, layout, tuple(shard.rank for shard in shards))
+    if [shard.size for shard in placement.shards] != [shard.size for shard in shards]:
+        raise InputError(
+            f"table {name!r} is {sharding} in blocks other than ceil(rows / ranks), which TorchRec "
+            "silently trains wrongly. Use equal blocks."
+        )
+    return placement
