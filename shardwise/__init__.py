@@ -26,6 +26,8 @@ _EXPORTS = {
     "load_model": "spec.model_file",
     "optimizer": "kernels.optimizer",
     "plan": "api",
+    "evaluate": "api",
+    "ShardingPlanner": "kernels.torchrec_planner",
     "profile": "profiling.measure",
     "reshard": "kernels.reshard",
     "save_checkpoint": "kernels.checkpoint",

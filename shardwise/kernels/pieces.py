@@ -3,10 +3,10 @@
 Collecting, checkpoints and resharding all read and write tables through this module.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import get_unwrapped_module
+from torchrec.modules.embedding_configs import data_type_to_dtype
 
 from shardwise.common.errors import InputError
 from shardwise.kernels.tiles import Tile, Tiled
@@ -22,6 +23,27 @@ from shardwise.kernels.tiles import Tile, Tiled
 _COLLECTIONS = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
 #: The modules that torch.compile and activation checkpointing put into parameters' paths.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+#: The ordinary optimizer of each parameter. Plain TorchRec leaves replicated tables to one.
+Owners = Mapping[torch.Tensor, torch.optim.Optimizer]
+
+
+class Blend(NamedTuple):
+    """One old strip's part in the by-row state of a new strip. Apply them from left to right.
+
+    Row-wise Adagrad sums the mean square of a row's gradient, so the mean of the old strips' sums,
+    weighted by width, is what a strip made of them would have summed itself.
+    """
+
+    state: torch.Tensor
+    old_state: torch.Tensor
+    share: float
+    leftmost: bool
+
+    def apply(self) -> None:
+        if self.leftmost:
+            self.state.zero_()
+        self.state.add_(self.old_state.to(self.state.device), alpha=self.share)
 
 
 @dataclass
@@ -33,18 +55,31 @@ class Piece:
     #: By torch.optim's names. Each has the weight's shape, or one column if it is kept by row.
     state: dict[str, torch.Tensor]
 
+    def blend(self, state: torch.Tensor, old: torch.Tensor, column: int, width: int) -> Blend:
+        """`old` is the by-row state that went with `width` of this piece's columns until now."""
+        return Blend(state, old, width / self.weight.shape[1], column == self.offset[1])
+
 
 @dataclass
 class LocalTable:
     #: Of the weight, in the unsharded module's state dict.
     key: str
     shape: tuple[int, int]
+    dtype: torch.dtype
     #: The first column of each column strip, and then the table's width.
     edges: tuple[int, ...]
     parameter: nn.Parameter
     pieces: list[Piece] = field(default_factory=list)
     #: The fused kernels that hold the pieces. A replicated table has none.
     kernels: list[Any] = field(default_factory=list)
+    #: What trains a replicated table. It keeps its state and groups as torch.optim does.
+    optimizer: torch.optim.Optimizer | None = None
+
+    def add_state(self, name: str, dtype: torch.dtype) -> None:
+        """Give a replicated table a state that its optimizer would make only in its first step."""
+        if self.optimizer and name not in (piece := self.pieces[0]).state:
+            piece.state[name] = torch.zeros_like(piece.weight, dtype=dtype)
+            self.optimizer.state[self.parameter][name] = piece.state[name]
 
     def optimizer_state(self) -> dict[str, Tiled]:
         """State that is kept by row has a column for each strip."""
@@ -106,7 +141,9 @@ def local_tables(sharded: nn.Module) -> list[LocalTable]:
     return [table for path, each in found for table in tables_of(each, path).values()]
 
 
-def tables_of(collection: nn.Module, path: str) -> dict[str, LocalTable]:
+def tables_of(
+    collection: nn.Module, path: str, owners: Owners | None = None
+) -> dict[str, LocalTable]:
     """One collection's tables, by their configs' names."""
     holder = (
         "embeddings" if isinstance(collection, ShardedEmbeddingCollection) else "embedding_bags"
@@ -118,6 +155,7 @@ def tables_of(collection: nn.Module, path: str) -> dict[str, LocalTable]:
         tables[name] = LocalTable(
             key=".".join(filter(None, (path, holder, name, "weight"))),
             shape=(config.num_embeddings, config.embedding_dim),
+            dtype=data_type_to_dtype(config.data_type),
             edges=(*sorted(starts), config.embedding_dim),
             parameter=getattr(collection, holder)[name].weight,
         )
@@ -130,8 +168,10 @@ def tables_of(collection: nn.Module, path: str) -> dict[str, LocalTable]:
             table, place = tables[config.name], config.local_metadata
             if fused:
                 table.kernels.append(kernel)
-            elif optimizer := in_backward_optimizer(table.parameter):
-                state = optimizer.state[table.parameter]
+            else:
+                ordinary = (owners or {}).get(table.parameter)
+                table.optimizer = in_backward_optimizer(table.parameter) or ordinary
+                state = table.optimizer.state[table.parameter] if table.optimizer else None
             if weight.numel():
                 row, column = place.shard_offsets if place else (0, 0)
                 table.pieces.append(
@@ -142,6 +182,10 @@ def tables_of(collection: nn.Module, path: str) -> dict[str, LocalTable]:
 
 def in_backward_optimizer(parameter: nn.Parameter) -> torch.optim.Optimizer | None:
     return next(iter(getattr(parameter, "_in_backward_optimizers", ())), None)
+
+
+def param_group(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
+    return next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
 
 
 def forget_cached_rows(sharded: nn.Module) -> None:

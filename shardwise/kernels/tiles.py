@@ -1,4 +1,4 @@
-"""One form for every distributed tensor: a whole shape, and the boxes of it that this rank holds."""
+"""One form for every distributed tensor: a whole shape, and the boxes of it on this rank."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -69,16 +69,17 @@ def tiled(tensor: torch.Tensor) -> Tiled:
     """This rank's tiles of a ShardedTensor, a DTensor or a plain tensor."""
     if isinstance(tensor, ShardedTensor):
         parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
+        dtype = tensor.metadata().tensor_properties.dtype
     elif isinstance(tensor, DTensor):
-        parts = _dtensor_parts(tensor)
+        parts, dtype = _dtensor_parts(tensor), tensor.dtype
     else:
-        parts = [((0,) * tensor.dim(), tensor)]
+        parts, dtype = [((0,) * tensor.dim(), tensor)], tensor.dtype
     if any(data.is_meta for _, data in parts):
         raise InputError(
             "part of the model is still on the meta device. Give it memory with to_empty() first."
         )
     tiles = [Tile(tuple(offset), data.detach()) for offset, data in parts if data.numel()]
-    return Tiled(tuple(tensor.size()), tensor.dtype, tiles)
+    return Tiled(tuple(tensor.size()), dtype, tiles)
 
 
 def _dtensor_parts(tensor: DTensor) -> list[tuple[Sequence[int], torch.Tensor]]:

@@ -1,0 +1,60 @@
+"""Host memory that is taken page by page as it is filled, and given back as it is emptied.
+
+A kernel keeps all its tables in one buffer. With whole buffers, moving a table would need the old
+kernel and the new one at once. With pages, one shrinks while the other grows.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardwise.common.units import KIB
+
+#: Assumed: a smaller buffer is not worth a mapping of its own.
+_LAZY_BYTES = 256 * KIB
+
+
+def give_back(tensor: torch.Tensor) -> None:
+    """Return the pages that lie wholly inside a contiguous host tensor. Its values are lost."""
+    if sys.platform != "linux" or not tensor.is_cpu or not tensor.is_contiguous():
+        return
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+_LIBC = ctypes.CDLL(None)
+
+
+class Unfilled(TorchFunctionMode):
+    """Builds kernels whose weights are about to be overwritten.
+
+    No random numbers are drawn, and large host tensors of zeros take no memory until written to.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.uniform_:
+            return args[0]
+        if func in (torch.zeros, torch.randn) and "out" not in kwargs:
+            return _zeroed(torch.empty(*args, **kwargs))
+        if func is torch.zeros_like or (func is torch.full_like and args[1:] == (0,)):
+            return _zeroed(torch.empty_like(args[0], **kwargs))
+        return func(*args, **kwargs)
+
+
+def _zeroed(empty: torch.Tensor) -> torch.Tensor:
+    if not empty.is_cpu or empty.nbytes < _LAZY_BYTES:
+        empty.detach().zero_()
+        return empty
+    pages = mmap.mmap(-1, empty.nbytes, flags=mmap.MAP_PRIVATE)
+    zeros = torch.frombuffer(pages, dtype=empty.dtype).view(empty.shape)
+    return zeros.detach().requires_grad_(empty.requires_grad)
