@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.common.errors import InputError, some
+from shardwise.common.errors import InputError, some, suggest
+from shardwise.common.runtime import require_runtime
 from shardwise.common.units import format_bytes
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
@@ -19,6 +20,23 @@ from shardwise.spec import rules
 from shardwise.spec.layout import Placement
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan, RankLoad
+
+COST_MODELS = ("shardwise", "torchrec")
+
+
+def check_cost_model(name: str) -> None:
+    if name not in COST_MODELS:
+        raise InputError(f"there is no cost model {name!r}. {suggest(str(name), COST_MODELS)}")
+
+
+def costs_for(name: str, model: Model, cluster: Cluster) -> CostModel:
+    check_cost_model(name)
+    if name == "shardwise":
+        return Estimator(model, cluster)
+    require_runtime("TorchRec's cost model")
+    from shardwise.estimators.torchrec import TorchRecCosts
+
+    return TorchRecCosts(model, cluster)
 
 
 def device_classes(cluster: Cluster) -> tuple[list[Device], Ints]:

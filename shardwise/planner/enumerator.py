@@ -33,6 +33,19 @@ def layouts(table: Table, model: Model, cluster: Cluster, offload: bool = True) 
     return full or found
 
 
+def obstacles(table: Table, model: Model, cluster: Cluster) -> list[str]:
+    """Nothing if the table has a legal layout. Otherwise the reasons that leave it none."""
+    constraint, reasons = model.constraint_of(table), {}
+    for offloaded in (False, True):
+        for layout in candidates(table, cluster, constraint, offloaded):
+            reason = refusal(table, layout, model, cluster, constraint)
+            if not reason:
+                return []
+            if not offloaded or Kernel.FUSED not in (constraint.kernel or [Kernel.FUSED]):
+                reasons[reason] = None
+    return list(reasons)
+
+
 def refusal(
     table: Table, layout: Layout, model: Model, cluster: Cluster, constraint: Constraint
 ) -> str | None:

@@ -8,7 +8,7 @@ from shardwise.estimators.cost import Floats
 from shardwise.planner.balance import Balancer
 from shardwise.planner.budget import Budget
 from shardwise.planner.pooled import Menus, Pool, Prices
-from shardwise.planner.problem import MEMORY, TIME, Option, Pick
+from shardwise.planner.problem import MEMORY, TIME, Option, Pick, Problem
 from shardwise.planner.slots import pressure, trial
 from shardwise.planner.state import State, overflow_bytes
 
@@ -17,9 +17,21 @@ MEMORY_TIE_BREAK = 0.002
 
 
 class Placer:
-    def __init__(self, pool: Pool, prices: Prices, step_ms: float, budget: Budget) -> None:
-        """`step_ms` sets the scale: a rough figure will do."""
-        self.pool, self.problem, self.prices, self.budget = pool, pool.problem, prices, budget
+    def __init__(
+        self,
+        pool: Pool,
+        prices: Prices,
+        step_ms: float,
+        budget: Budget,
+        problem: Problem | None = None,
+    ) -> None:
+        """`step_ms` sets the scale: a rough figure will do. `problem` is the pool's, with tolls."""
+        self.pool, self.problem, self.prices, self.budget = (
+            pool,
+            problem or pool.problem,
+            prices,
+            budget,
+        )
         self.step_ms = max(step_ms, 1e-9)
         self.rng = np.random.default_rng(0)
         #: The worth of a byte, in ms, if a whole device were worth a whole step.
@@ -31,7 +43,7 @@ class Placer:
         for weight in (MEMORY_TIE_BREAK, 0.1, 3.0):
             state = State(self.problem)
             alternatives = {i: menus[self.problem.kind_of[i]] for i in options} if menus else {}
-            self.insert(state, options, alternatives, 0.25, weight)
+            self.insert(state, options, alternatives, memory_weight=weight)
             attempts.append(state)
             if not state.overflow_bytes:
                 break
@@ -42,8 +54,8 @@ class Placer:
         state: State,
         options: Mapping[int, Option],
         alternatives: Mapping[int, Sequence[Option]],
-        softness: float,
-        memory_weight: float,
+        softness: float = 0.25,
+        memory_weight: float = MEMORY_TIE_BREAK,
         noise: float = 0.0,
     ) -> None:
         """Add items to `state`, largest first. Each has its option, and perhaps alternatives."""
@@ -89,9 +101,9 @@ class Placer:
     def _penalty(self, excess_bytes: float) -> float:
         return (0.1 * self.step_ms + 100 * self._per_byte * excess_bytes) if excess_bytes else 0.0
 
-    def balance(self, state: State, steps: int, memory_weight: float = MEMORY_TIE_BREAK) -> State:
+    def balance(self, state: State, memory_weight: float = MEMORY_TIE_BREAK) -> State:
         """`state`, or a better one with the same options."""
-        best = state
+        best, steps = state, 50 + len(state.picks)
         for softness in (0.05, 0.015, 0.004, 0.001):
             if self.budget.spent():
                 break

@@ -1,52 +1,95 @@
 """From a model and a cluster to a checked plan."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardwise.common.errors import NoPlanError
+from shardwise.common.errors import NoPlanError, ShardwiseError
 from shardwise.devices.cluster import Cluster
+from shardwise.devices.device import DeviceKind
 from shardwise.estimators.cost import CostModel
-from shardwise.planner import choose
+from shardwise.planner import choose, diagnosis
 from shardwise.planner.baselines import baseline
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan, overflow
+from shardwise.planner.choose import Choice
+from shardwise.planner.costing import cost_plan, costs_for, overflow
 from shardwise.planner.pooled import Pool, Prices
-from shardwise.planner.problem import build
-from shardwise.planner.solver import solve
+from shardwise.planner.problem import build, merge_phases
+from shardwise.planner.solver import Result, solve
+from shardwise.planner.state import State
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
 
 
-def best_plan(model, cluster, costs, budget, strategy="ilp"):
-    for offload in (False, True):
-        pool = Pool(build(model, cluster, costs, budget, offload))
-        budget.tell("built")
-        if not all(pool.menus.values()):
-            continue
-        relaxed = choose.relax(pool, budget)
-        budget.tell("relaxed")
-        if not offload and (relaxed.bound_ms == np.inf or relaxed.prices.memory > 0):
-            continue
-        if strategy != "ilp":
-            plan = cost_plan(
-                model,
-                cluster,
-                pool.problem.placements(baseline(pool.problem, strategy).picks, model),
-                costs,
-            )
-            if reason := overflow(plan):
-                raise NoPlanError(reason)
-            return replace(plan, strategy=strategy)
-        result = solve(pool, relaxed, budget)
-        if result.state and not result.state.overflow_bytes:
-            plan = cost_plan(
-                model, cluster, pool.problem.placements(result.state.picks, model), costs
-            )
-            assert abs(plan.step_ms / result.state.step_ms - 1) < 1e-6
-            return replace(
-                plan,
-                strategy="ilp",
-                bound_ms=min(result.bound_ms, plan.step_ms),
-                stop_reason=result.stop_reason,
-            )
-    raise NoPlanError("no fit")
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    cluster: Cluster
+    costs: CostModel
+    budget: Budget
+    #: Whether to look for changes that would give a plan, when there is none.
+    remedies: bool = True
+
+    def problems(self, extra: Mapping[str, Layout] | None = None) -> Iterator[tuple[Pool, Choice]]:
+        """The problem without offloading while device memory is ample, then the one with it."""
+        can_offload = self.cluster.kind is DeviceKind.CUDA and self.cluster.host_memory_bytes > 0
+        for offload in (False, True) if can_offload else (False,):
+            problem = build(self.model, self.cluster, self.costs, self.budget, offload, extra)
+            pool, relaxed = Pool(merge_phases(problem)), Choice({}, np.inf, Prices())
+            if all(pool.menus.values()):
+                self.budget.tell("solving the linear relaxation")
+                relaxed = choose.relax(pool, self.budget)
+            full = relaxed.bound_ms == np.inf or relaxed.prices.memory > 0
+            if offload or not (can_offload and full):
+                yield pool, relaxed
+
+    def checked(self, state: State, strategy: str) -> Plan:
+        """The plan of a state, validated and costed from scratch."""
+        placements = state.problem.placements(state.picks, self.model)
+        plan = cost_plan(self.model, self.cluster, placements, self.costs)
+        plan.validate()
+        return replace(plan, strategy=strategy)
+
+    def solved(self, extra: Mapping[str, Layout] | None = None) -> tuple[Pool, Result]:
+        """The best plan found, or a `NoPlanError` that says why there is none."""
+        diagnosis.check_input(self.model, self.cluster)
+        for pool, relaxed in self.problems(extra):
+            result = solve(pool, relaxed, self.budget)
+            if result.fits:
+                return pool, result
+
+        def works(model: Model, cluster: Cluster) -> bool:
+            wanted = self.remedies and not self.budget.spent()
+            return wanted and fits(model, cluster, self.costs.name, self.budget)
+
+        raise diagnosis.no_fit(self.model, self.cluster, pool, result, works)
+
+
+def fits(model: Model, cluster: Cluster, cost_model: str, budget: Budget) -> bool:
+    """Whether some plan is found, however slow."""
+    try:
+        diagnosis.check_input(model, cluster)
+    except ShardwiseError:
+        return False
+    job = Job(model, cluster, costs_for(cost_model, model, cluster), budget)
+    return any(solve(*problem, budget, first_fit=True).fits for problem in job.problems())
+
+
+def best_plan(job: Job) -> Plan:
+    _, result = job.solved()
+    assert result.state
+    plan = job.checked(result.state, "ilp")
+    assert not overflow(plan), "the solver's plan overflows"
+    bound_ms = min(result.bound_ms, plan.step_ms)
+    return replace(plan, bound_ms=bound_ms, stop_reason=result.stop_reason)
+
+
+def baseline_plan(job: Job, name: str) -> Plan:
+    diagnosis.check_input(job.model, job.cluster)
+    pool, _ = next(job.problems())
+    plan = job.checked(baseline(pool.problem, name), name)
+    if reason := overflow(plan):
+        raise NoPlanError(f"{name} does not fit: {reason}. Try the strategy ilp, or more ranks.")
+    return plan

@@ -11,8 +11,6 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from shardwise.estimators.cost import Floats
 from shardwise.planner.budget import Budget
 from shardwise.planner.choose import Quantum, Relaxation

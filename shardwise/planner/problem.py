@@ -85,6 +85,7 @@ class Problem:
     #: fits while they are at most zero.
     base: Floats
     base_ms: float
+    charge_keys: tuple[str, ...]
     charge_ms: tuple[float, ...]
     class_of: Ints
     ranks_per_host: int
@@ -114,14 +115,20 @@ class Problem:
         by_rank = option.load[self.class_of, :, positions].swapaxes(0, 1)
         return by_rank.reshape(option.strips, -1, *option.load.shape[2:])
 
+    @cached_property
+    def _everyone(self) -> tuple[int, ...]:
+        return tuple(range(self.world))
+
+    def ranks(self, option: Option, slots: tuple[int, ...]) -> tuple[int, ...]:
+        """The rank of each shard. Slices of one tuple keep large plans small."""
+        runs = [self._everyone[slot * option.span : (slot + 1) * option.span] for slot in slots]
+        return runs[0] if len(runs) == 1 else tuple(rank for run in runs for rank in run)
+
     def placements(self, picks: Mapping[int, Pick], model: Model) -> tuple[Placement, ...]:
         """The picks as the model's tables' placements."""
         found = {}
-        everyone = tuple(range(self.world))  # sliced, so that plans share the integers
         for item, (option, slots) in picks.items():
-            span = option.span
-            runs = [everyone[slot * span : (slot + 1) * span] for slot in slots]
-            ranks = runs[0] if len(runs) == 1 else tuple(rank for run in runs for rank in run)
+            ranks = self.ranks(option, slots)
             for table, layout in zip(self.items[item], option.layouts, strict=True):
                 found[table.name] = Placement(table.name, table.rows, layout, ranks)
         return tuple(found[table.name] for table in model.tables)
@@ -158,18 +165,14 @@ def build(
             menus.append([pricer.option(table, layout) for layout in layouts])
         kinds.append(Kind(tuple(members), tuple(_combine(menus))))
 
-    merge = _phase_merger([option for kind in kinds for option in kind.options], len(costs.phases))
-    for index, kind in enumerate(kinds):
-        kinds[index] = Kind(
-            kind.items, tuple(replace(o, load=o.load @ merge) for o in kind.options)
-        )
-    base = np.zeros((cluster.world_size, merge.shape[1]))
+    base = np.zeros((cluster.world_size, len(costs.phases) + 2))
     base[:, MEMORY] = sum(costs.base_items.values()) - np.array(cluster.capacity_bytes)
     return Problem(
         items=items,
         kinds=tuple(kinds),
         base=base,
         base_ms=float(costs.base_ms.sum()),
+        charge_keys=tuple(pricer.charge_index),
         charge_ms=tuple(pricer.charge_ms),
         class_of=pricer.class_of,
         ranks_per_host=cluster.ranks_per_host,
@@ -185,7 +188,7 @@ class _Pricer:
         self.model, self.cluster, self.costs = model, cluster, costs
         self.devices, self.class_of = device_classes(cluster)
         self.charge_ms: list[float] = []
-        self._charge_index: dict[str, int] = {}
+        self.charge_index: dict[str, int] = {}
 
     def option(self, table: Table, layout: Layout) -> Option:
         on_devices = [self.costs.cost(table, layout, device) for device in self.devices]
@@ -202,14 +205,14 @@ class _Pricer:
             common_ms += float(floor[..., :-1].sum())
             common_bytes += float(floor[..., -1].sum())
         for charge in cost.charges:
-            if charge.key not in self._charge_index:
-                self._charge_index[charge.key] = len(self.charge_ms)
+            if charge.key not in self.charge_index:
+                self.charge_index[charge.key] = len(self.charge_ms)
                 self.charge_ms.append(sum(charge.ms))
         slots = None
         if ranks := self.model.constraint_of(table).ranks:
             slots = np.zeros(self.cluster.world_size // span, bool)
             slots[enumerator.open_slots(ranks, span, self.cluster)] = True
-        charges = frozenset(self._charge_index[charge.key] for charge in cost.charges)
+        charges = frozenset(self.charge_index[charge.key] for charge in cost.charges)
         return Option((layout,), load, common_ms, common_bytes, charges, slots)
 
 
@@ -247,15 +250,17 @@ def _thin(options: list[Option]) -> list[Option]:
     return [front[index] for index in keep]
 
 
-def _phase_merger(options: list[Option], phases: int) -> Floats:
-    """A matrix that adds up the phases whose loads are proportional, and drops empty ones.
+def merge_phases(problem: Problem) -> Problem:
+    """Add up the phases whose loads are proportional, and drop those with no load.
 
-    Proportional phases have the same slowest rank, so the step's cost is unchanged.
+    Proportional phases have the same slowest rank, so every plan costs what it did.
     """
+    phases = problem.base.shape[1] - 2
     gram = np.zeros((phases, phases))
-    for option in options:
-        ms = option.load[..., TIME].reshape(-1, phases)
-        gram += ms.T @ ms
+    for kind in problem.kinds:
+        for option in kind.options:
+            ms = option.load[..., TIME].reshape(-1, phases)
+            gram += ms.T @ ms
     leaders: list[int] = []
     merge = np.zeros((phases + 2, phases + 2))
     for phase in np.flatnonzero(gram.diagonal()).tolist() or [0]:
@@ -265,4 +270,9 @@ def _phase_merger(options: list[Option], phases: int) -> Floats:
             leaders.append(phase)
         merge[phase, leader] = 1
     merge[MEMORY, MEMORY] = merge[HOST, HOST] = 1
-    return merge[:, [*leaders, MEMORY, HOST]]
+    merge = merge[:, [*leaders, MEMORY, HOST]]
+    kinds = tuple(
+        Kind(kind.items, tuple(replace(o, load=o.load @ merge) for o in kind.options))
+        for kind in problem.kinds
+    )
+    return replace(problem, kinds=kinds, base=problem.base @ merge)

@@ -8,9 +8,8 @@ from shardwise.planner import choose, polish
 from shardwise.planner.baselines import BASELINES, baseline
 from shardwise.planner.budget import Budget
 from shardwise.planner.choose import Choice
-from shardwise.planner.place import Placer, items_on
-from shardwise.planner.pooled import Menus, Pool
-from shardwise.planner.problem import TIME
+from shardwise.planner.place import Placer
+from shardwise.planner.pooled import Menus, Pool, Prices
 from shardwise.planner.state import State
 
 #: A plan this close to its bound is proven optimal.
@@ -30,12 +29,17 @@ class Result:
     #: Infinite when it is proven that no plan fits.
     bound_ms: float
     stop_reason: str
+    prices: Prices
+
+    @property
+    def fits(self) -> bool:
+        return self.state is not None and not self.state.overflow_bytes
 
 
 def solve(pool: Pool, relaxed: Choice, budget: Budget, first_fit: bool = False) -> Result:
     """The best plan of a problem. With `first_fit`, any plan that fits will do."""
     if relaxed.bound_ms == np.inf:
-        return Result(None, np.inf, "optimal")
+        return Result(None, np.inf, "optimal", relaxed.prices)
     return _Search(pool, relaxed, budget, first_fit).run()
 
 
@@ -73,7 +77,7 @@ class _Search:
                 self.menus = self.pool.prune(self.prices, self.best.step_ms)
             stage()
         self._report("done")
-        return Result(self.best, self.bound_ms, self._stop_reason())
+        return Result(self.best, self.bound_ms, self._stop_reason(), self.prices)
 
     def _report(self, stage: str) -> None:
         best = "no fit yet" if self.best.overflow_bytes else f"best {self.best.step_ms:.4f} ms"
@@ -97,7 +101,7 @@ class _Search:
         self.best = min(self.best, state, key=lambda s: s.standing)
 
     def _balanced(self, state: State) -> State:
-        return self.placer.balance(state, steps=50 + len(self.problem.items))
+        return self.placer.balance(state)
 
     def _place(self) -> None:
         self._offer(self._balanced(self.best))

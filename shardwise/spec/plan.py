@@ -15,6 +15,8 @@ from shardwise.spec.model import Model
 if TYPE_CHECKING:
     import pandas as pd
 
+    from shardwise.reports.report import Report
+
 
 @dataclass(frozen=True)
 class RankLoad:
@@ -47,7 +49,8 @@ class Plan:
     step_ms: float
     #: No plan made of the enumerated options has a faster step. None: nothing was proven.
     bound_ms: float | None = None
-    #: Why the search stopped: "optimal", "gap", "budget" or "time_limit". None: no search ran.
+    #: Why the search stopped: "optimal", "gap", "budget", "time_limit", or in replanning "move":
+    #: moving more was not worth it. None: no search ran.
     stop_reason: str | None = None
     strategy: str = "ilp"
     cost_model: str = "shardwise"
@@ -113,11 +116,15 @@ class Plan:
 
         return plan_frame(self, of)
 
+    def report(self) -> "Report":
+        """What `shardwise show` gives: print it, or save it as HTML, Markdown or CSV."""
+        from shardwise.reports.export import PlanReport
+
+        return PlanReport(self)
+
     def _repr_html_(self) -> str:
         """For notebooks."""
-        from shardwise.reports.html import notebook_html
-
-        return notebook_html(self)
+        return self.report()._repr_html_()
 
     def validate(self) -> None:
         """Raise `InputError` unless this plan obeys its rules and runs correctly."""

@@ -1,0 +1,108 @@
+"""`shardwise plan`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from shardwise import api
+from shardwise.cli.options import (
+    Options,
+    cluster_from,
+    cluster_options,
+    host_settings,
+    load_plan,
+    model_from,
+    model_options,
+)
+from shardwise.cli.output import emit, output_options
+from shardwise.cli.progress import progress
+from shardwise.devices.cluster import Cluster
+from shardwise.planner.costing import COST_MODELS
+from shardwise.reports.difference import diff
+from shardwise.reports.export import PlanReport
+from shardwise.reports.terminal import print_sections
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
+
+
+@click.command()
+@model_options
+@cluster_options
+@click.option(
+    "--strategy",
+    type=click.Choice(api.STRATEGIES),
+    default="ilp",
+    help="A baseline in place of the ILP.",
+)
+@click.option(
+    "--cost-model",
+    type=click.Choice(COST_MODELS),
+    default=COST_MODELS[0],
+    help="Whose estimates to minimise.",
+)
+@click.option(
+    "--time-limit", type=float, metavar="SECONDS", help="Return the best plan found by then."
+)
+@click.option(
+    "--from",
+    "old_path",
+    metavar="OLD_PLAN",
+    help="Count the cost of moving from this plan. Its cluster and, for a CSV, its model flags are the defaults.",
+)
+@click.option(
+    "--move-budget", metavar="SIZE", help="With --from: move at most this, such as 20GiB."
+)
+@click.option(
+    "--payback-steps",
+    type=float,
+    metavar="N",
+    help="With --from: move only what pays back within N steps.",
+)
+@output_options
+def command(
+    old_path: str | None, as_json: bool, output: Sequence[str], everything: bool, **options: Any
+) -> None:
+    """Find the best plan for MODEL: a CSV, YAML or JSON file, or an example such as mlperf-dlrm."""
+    old = load_plan(old_path) if old_path else None
+    if old:
+        model, cluster = _model_after(old, options), _cluster_after(old, options)
+    else:
+        model, cluster = model_from(options), cluster_from(options)
+    names = ("strategy", "cost_model", "time_limit", "move_budget", "payback_steps")
+    with progress("Planning") as tell:
+        plan = api.plan(
+            model, cluster, previous=old, progress=tell, **{n: options[n] for n in names}
+        )
+    emit(PlanReport(plan), as_json, output, everything)
+    if old and not as_json:
+        print_sections(diff(old, plan).sections(everything))
+
+
+def _model_after(old: Plan, options: Options) -> Model:
+    """A CSV file holds tables alone, so the rest carries over unless a flag replaces it."""
+    if not options["model"].lower().endswith((".csv", ".tsv")):
+        return model_from(options)
+    before = {**dict(old.model.constraint), **dict(old.model)}
+    given = {name: value for name, value in options.items() if value is not None}
+    return model_from({**{name: value for name, value in before.items() if value}, **given})
+
+
+def _cluster_after(old: Plan, options: Options) -> Cluster:
+    cluster, world_size = old.cluster, options["world_size"]
+    if options["device"] or options["cluster"]:
+        return cluster_from(options)
+    if world_size is None and not host_settings(options):
+        return cluster
+    if len(cluster.groups) > 1:
+        raise click.UsageError("the old plan's ranks differ. Describe the new ones with --cluster.")
+    (group,) = cluster.groups
+    before = {
+        "device": group.device,
+        "world_size": cluster.world_size,
+        "ranks_per_host": cluster.ranks_per_host if world_size is None else None,
+        "memory": group.memory_bytes,
+        "host_memory": cluster.host_memory_bytes,
+        "reserve": cluster.reserve,
+    }
+    return cluster_from({**before, **{k: v for k, v in options.items() if v is not None}})

@@ -1,0 +1,99 @@
+"""TorchRec's own planner as a baseline strategy."""
+
+import time
+from dataclasses import replace
+
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import CacheParams
+
+from shardwise.common.errors import InputError, NoPlanError
+from shardwise.estimators import torchrec as adapter
+from shardwise.kernels.bridge import placement_of
+from shardwise.kernels.synthetic import Tables
+from shardwise.planner.costing import cost_plan, overflow
+from shardwise.planner.planning import Job
+from shardwise.spec.layout import Placement
+from shardwise.spec.model import Model
+from shardwise.spec.modules import find_tables
+from shardwise.spec.plan import Plan
+from shardwise.spec.table import Table
+
+
+def stock_plan(job: Job, time_limit: float | None) -> Plan:
+    """What `EmbeddingShardingPlanner` makes of the job, costed like any other plan.
+
+    The plan comes back as TorchRec made it. Its notes say if it would not fit or not run right.
+    """
+    job.budget.tell("TorchRec's planner is searching")
+    started = time.monotonic()
+    try:
+        placements = _search(job, time_limit)
+    except (PlannerError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if time_limit and time.monotonic() - started > time_limit:
+            cause = f"It was stopped after {time_limit:g} s. Raise the time limit."
+        raise NoPlanError(f"TorchRec's planner found no plan. {cause}") from None
+    plan = cost_plan(job.model, job.cluster, placements, job.costs)
+    notes = list(plan.notes)
+    if time_limit and time.monotonic() - started > time_limit:
+        notes.append(f"TorchRec's planner was stopped after {time_limit:g} s.")
+    if reason := overflow(plan):
+        notes.append(f"TorchRec's plan is estimated not to fit: {reason}.")
+    try:
+        plan.validate()
+    except InputError as error:
+        notes.append(f"TorchRec's plan is not safe to run: {error}")
+    return replace(plan, strategy="torchrec", notes=tuple(notes))
+
+
+def _search(job: Job, time_limit: float | None) -> list[Placement]:
+    model, cluster = job.model, job.cluster
+    tables = {f"t{index}": table for index, table in enumerate(model.tables)}
+    plain = tuple(table.model_copy(update={"name": name}) for name, table in tables.items())
+    constraints = {name: _constraints(table, model) for name, table in tables.items()}
+    module = Tables(model.replace(tables=plain))
+    found = {table.name: table for table in find_tables(module)}
+    for name, table in tables.items():
+        if optimizer := model.optimizer_of(table):
+            found[name].weight._optimizer_classes = [adapter.OPTIMIZER_CLASSES[optimizer]]
+    taken_bytes = sum(job.costs.base_items.values())
+    with adapter.quiet():
+        sharding_plan = EmbeddingShardingPlanner(
+            topology=adapter.topology_of(cluster, cluster.devices[0], taken_bytes),
+            batch_size=model.batch_size,
+            constraints=constraints,
+            storage_reservation=FixedPercentageStorageReservation(0.0),
+            timeout_seconds=time_limit,
+        ).plan(module, [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()])
+    return [
+        placement_of(
+            table.name,
+            table.rows,
+            table.dim,
+            sharding_plan.plan[found[name].collection.path][name],
+            cluster.world_size,
+        )
+        for name, table in tables.items()
+    ]
+
+
+def _constraints(table: Table, model: Model) -> ParameterConstraints:
+    rule = model.constraint_of(table)
+    unsupported = [field for field in ("ranks", "group", "exact_optimizer") if getattr(rule, field)]
+    if unsupported or table.dtype.quantized:
+        what = f"the rule {rule.rule(unsupported[0])}" if unsupported else f"{table.dtype} rows"
+        raise InputError(
+            f"the strategy torchrec does not support {what}, on table {table.name!r}. "
+            "Use another strategy."
+        )
+    return replace(
+        adapter.constraints_of(table),
+        sharding_types=rule.sharding and [sharding.value for sharding in rule.sharding],
+        compute_kernels=rule.kernel and [kernel.value for kernel in rule.kernel],
+        min_partition=rule.min_width,
+        cache_params=rule.cache_fraction and CacheParams(load_factor=rule.cache_fraction),
+    )

@@ -1,0 +1,201 @@
+"""Why there is no plan, and what would give one. A remedy is offered only after it was tried."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shardwise.common.errors import InputError, NoPlanError, some
+from shardwise.common.units import TIB, format_bytes
+from shardwise.devices.cluster import MAX_WORLD_SIZE, Cluster
+from shardwise.devices.device import DeviceKind
+from shardwise.estimators.cost import traits
+from shardwise.planner import enumerator
+from shardwise.planner.pooled import Pool
+from shardwise.planner.problem import HOST, MEMORY, Kind
+from shardwise.planner.solver import Result
+from shardwise.spec import rules
+from shardwise.spec.constraint import UNCONSTRAINED
+from shardwise.spec.model import Model
+from shardwise.spec.table import DataType, Table
+
+#: The most tables times ranks that are planned: a plan may list a shard for each pair.
+MAX_CELLS = 12_000_000
+
+Works = Callable[[Model, Cluster], bool]
+
+
+def check_input(model: Model, cluster: Cluster) -> None:
+    """Refuse what is too large to plan, or has no legal plan whatever the memory."""
+    if len(model.tables) * cluster.world_size > MAX_CELLS:
+        raise InputError(
+            f"{len(model.tables):,} tables on {cluster.world_size:,} ranks is past the limit of "
+            f"{MAX_CELLS:,} tables times ranks. Merge small tables, or plan for fewer ranks."
+        )
+    group_ranks: dict[str, set[int]] = {}
+    for table in model.tables:
+        constraint = model.constraint_of(table)
+        if constraint.ranks and max(constraint.ranks) >= cluster.world_size:
+            raise InputError(
+                f"table {table.name!r}: {rules.cite('ranks', table, model)} names rank "
+                f"{max(constraint.ranks)}, but the ranks are 0 to {cluster.world_size - 1}. "
+                "Correct the rule or the world size."
+            )
+        if constraint.group and constraint.ranks:
+            shared = group_ranks.setdefault(constraint.group, set(constraint.ranks))
+            shared.intersection_update(constraint.ranks)
+            if not shared:
+                raise _split_group(model, constraint.group)
+    for table in {(traits(t), t.constraint): t for t in reversed(model.tables)}.values():
+        if reasons := enumerator.obstacles(table, model, cluster):
+            raise NoPlanError(
+                f"no plan exists: table {table.name!r} has no legal layout on {cluster.kind}: "
+                f"{'; '.join(reasons)}. {_legal_remedy(table, model, cluster)}",
+                proven=True,
+            )
+
+
+def _split_group(model: Model, group: str) -> NoPlanError:
+    members = [table for table in model.tables if model.constraint_of(table).group == group]
+    pinned = [f"{t.name!r} has {t.constraint.rule('ranks')}" for t in members if t.constraint.ranks]
+    return NoPlanError(
+        f"no plan exists: the rule group={group} puts its tables on one rank, but no rank suits "
+        f"them all ({some(pinned)}). Widen their ranks, or split the group.",
+        proven=True,
+    )
+
+
+def _legal_remedy(table: Table, model: Model, cluster: Cluster) -> str:
+    free_model = model.replace(constraint=UNCONSTRAINED)
+    if not enumerator.obstacles(table.replace(constraint=UNCONSTRAINED), free_model, cluster):
+        return "Widen or drop its rules."
+    if table.dim % rules.WIDTH_STEP:
+        return f"Pad its dim to {table.dim + -table.dim % rules.WIDTH_STEP}."
+    return "Change its optimizer, data type or dim."
+
+
+def no_fit(model: Model, cluster: Cluster, pool: Pool, result: Result, works: Works) -> NoPlanError:
+    proven = result.bound_ms == np.inf
+    if proven:
+        verdict = "no plan exists (proven)"
+    else:
+        limit = "in time" if result.stop_reason == "time_limit" else "by the search"
+        verdict = f"no plan was found {limit}, though one may exist"
+    remedies = list(_remedies(model, cluster, works))
+    if remedies:
+        advice = "Each of these was tried, and fits:" + "".join(f"\n  - {r}" for r in remedies)
+    elif result.stop_reason == "time_limit":
+        advice = "Raise the time limit, or add ranks."
+    else:
+        advice = "Use devices with more memory, a smaller batch or smaller tables."
+    return NoPlanError(f"{verdict}: {_shortfall(model, cluster, pool, result)}.\n{advice}", proven)
+
+
+def _shortfall(model: Model, cluster: Cluster, pool: Pool, result: Result) -> str:
+    problem, capacity = pool.problem, sum(cluster.capacity_bytes)
+
+    def names(kinds: list[Kind]) -> str:
+        return some((repr(t.name) for k in kinds for i in k.items for t in problem.items[i]), 3)
+
+    def least_bytes(kind: Kind) -> float:
+        """Of one item, on devices and hosts together."""
+        return min(
+            o.load[0, ..., MEMORY:].sum() + problem.world * o.common_bytes for o in kind.options
+        )
+
+    kinds = sorted(problem.kinds, key=least_bytes, reverse=True)
+    need = sum(len(kind.items) * least_bytes(kind) for kind in kinds)
+    need += problem.base[:, MEMORY].sum() + capacity
+    offloads = any(option.offloads for kind in kinds for option in kind.options)
+    host = cluster.host_memory_bytes * cluster.hosts * offloads
+    if need > capacity + host:
+        hosts = f" and {format_bytes(host)} of host memory" if host else ""
+        return (
+            f"the model needs at least {format_bytes(need)}, which is "
+            f"{format_bytes(need - capacity - host)} more than the {format_bytes(capacity)} usable "
+            f"on {cluster.world_size} rank(s){hosts}. The largest tables are {names(kinds)}"
+        )
+    if stuck := [kind for kind in kinds if not pool.menus[kind]]:
+        excess = min(
+            max(peak[MEMORY] + option.common_bytes, peak[HOST] - problem.pool_bytes)
+            for option in stuck[0].options
+            for peak in [pool.footprint[option].peak]
+        )
+        return (
+            f"however it is cut, a shard of {names(stuck[:1])} is at least {format_bytes(excess)} "
+            f"too large for its rank{_rules_note(model, [problem.items[stuck[0].items[0]][0]])}"
+        )
+    closest = ""
+    if result.state:
+        closest = f" (the closest plan is {format_bytes(result.state.overflow_bytes)} over)"
+    largest = [problem.items[item][0] for kind in kinds for item in kind.items]
+    return (
+        f"the shards need at least {format_bytes(need)} of {format_bytes(capacity + host)}, but do "
+        f"not pack onto the ranks{closest}. The largest tables are {names(kinds)}"
+        f"{_rules_note(model, largest)}"
+    )
+
+
+def _rules_note(model: Model, tables: list[Table]) -> str:
+    """The rules on the first few of `tables` that have any."""
+    cited = [
+        f"{rules.cite(field, table, model)} (table {table.name!r})"
+        for table in tables
+        for field, value in model.constraint_of(table)
+        if value
+    ]
+    return f", under {some(cited, 3)}" if cited else ""
+
+
+def _remedies(model: Model, cluster: Cluster, works: Works) -> Iterator[str]:
+    if any(model.constraint_of(table) != UNCONSTRAINED for table in model.tables):
+        free = tuple(table.replace(constraint=UNCONSTRAINED) for table in model.tables)
+        if works(model.replace(tables=free, constraint=UNCONSTRAINED), cluster):
+            yield "dropping the sharding rules"
+    if larger := _fewest_more_ranks(model, cluster, works):
+        more = larger.world_size - cluster.world_size
+        yield f"{larger.world_size} ranks, {larger.ranks_per_host} to a host ({more} more)"
+    if any(table.dtype is DataType.FP32 for table in model.tables):
+        half = [t.replace(dtype="fp16") if t.dtype is DataType.FP32 else t for t in model.tables]
+        if works(model.replace(tables=tuple(half)), cluster):
+            yield "FP16 tables (--dtype fp16)"
+    if cluster.kind is DeviceKind.CUDA:
+        amounts = [TIB // 16 << step for step in range(9)]
+        amounts = [amount for amount in amounts if amount > cluster.host_memory_bytes]
+        amount = first_where(amounts, lambda n: works(model, cluster.replace(host_memory_bytes=n)))
+        if amount:
+            yield f"offloading to {format_bytes(amount)} of memory on each host (--host-memory)"
+
+
+def _fewest_more_ranks(model: Model, cluster: Cluster, works: Works) -> Cluster | None:
+    """With more of its last device. A lone host is filled first."""
+    *rest, last = cluster.groups
+    per_host = cluster.ranks_per_host
+    if cluster.hosts == 1:
+        per_host = max(per_host, last.device.ranks_per_host)
+
+    def grown(world_size: int) -> Cluster:
+        group = last.replace(count=last.count + world_size - cluster.world_size)
+        return cluster.replace(groups=(*rest, group), ranks_per_host=min(world_size, per_host))
+
+    most = MAX_CELLS // len(model.tables)
+    sizes = [n for n in world_sizes(per_host) if cluster.world_size < n <= most]
+    found = first_where(sizes, lambda n: works(model, grown(n)))
+    return grown(found) if found else None
+
+
+def world_sizes(ranks_per_host: int) -> list[int]:
+    """Part of one host, then whole hosts."""
+    return [*range(1, ranks_per_host), *range(ranks_per_host, MAX_WORLD_SIZE + 1, ranks_per_host)]
+
+
+def first_where(values: list[int], holds: Callable[[int], bool]) -> int | None:
+    """The first value for which `holds`, taking it to hold from there on. Early ones go first."""
+    low, high = -1, 0
+    while values and not holds(values[high]):
+        if high == len(values) - 1:
+            return None
+        low, high = high, min(2 * high + 1, len(values) - 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(values[middle]) else (middle, high)
+    return values[high] if values else None

@@ -1,0 +1,103 @@
+"""The fewest devices that hold a model or meet a step time, and the curve around that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.common.errors import InputError, NoPlanError
+from shardwise.common.files import PathLike
+from shardwise.devices.catalogue import load_device
+from shardwise.devices.cluster import Cluster
+from shardwise.devices.device import Device
+from shardwise.estimators.estimator import Estimator
+from shardwise.planner.budget import Budget, Progress
+from shardwise.planner.diagnosis import MAX_CELLS, first_where, world_sizes
+from shardwise.planner.planning import Job, best_plan, fits
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Plan
+
+#: Without a step time to meet, the curve doubles the fewest devices this many times.
+DOUBLINGS = 3
+
+
+@dataclass(frozen=True)
+class Point:
+    world_size: int
+    plan: Plan | None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    device: Device
+    fewest: Plan | None
+    curve: tuple[Point, ...]
+
+
+def size(
+    model: Model,
+    device: Device | PathLike,
+    *,
+    step_ms: float | None = None,
+    max_world_size: int = 1024,
+    global_batch_size: int | None = None,
+    ranks_per_host: int | None = None,
+    host_memory: int | str | None = None,
+    progress: Progress | None = None,
+    **cluster_options: Any,
+) -> Sizing:
+    """Tables stay on the devices unless `host_memory` is given.
+
+    Each rank keeps the model's batch size, so more ranks do more work in a step. With
+    `global_batch_size` they share that many samples instead.
+    """
+    if step_ms is not None and not step_ms > 0:
+        raise InputError(f"the step time is {step_ms}. Give a number of milliseconds above 0.")
+    if max_world_size < 1 or (global_batch_size is not None and global_batch_size < 1):
+        raise InputError("the largest world size and the global batch size must be at least 1.")
+    device = load_device(device)
+    per_host = int(ranks_per_host or device.ranks_per_host)
+    most = min(max_world_size, MAX_CELLS // len(model.tables))
+    sizes = [n for n in world_sizes(per_host) if n <= most]
+    points: dict[int, Point] = {}
+
+    def setting(n: int) -> tuple[Model, Cluster]:
+        if progress:
+            progress(f"{n} x {device.name}")
+        cluster = Cluster.of(
+            device,
+            n,
+            ranks_per_host=min(n, per_host),
+            host_memory=host_memory or 0,
+            **cluster_options,
+        )
+        share = -(-global_batch_size // n) if global_batch_size else model.batch_size
+        return model.replace(batch_size=share), cluster
+
+    def meets(n: int) -> bool:
+        if n not in points:
+            pair = setting(n)
+            try:
+                job = Job(*pair, Estimator(*pair), Budget(), remedies=False)
+                points[n] = Point(n, best_plan(job))
+            except NoPlanError as error:
+                points[n] = Point(n, None, str(error))
+        plan = points[n].plan
+        return plan is not None and (step_ms is None or plan.step_ms <= step_ms)
+
+    smallest = first_where(sizes, lambda n: fits(*setting(n), Estimator.name, Budget()))
+    start = sizes.index(smallest) if smallest else len(sizes)
+    if start:
+        meets(sizes[start - 1])
+    # The step need not shrink as ranks are added, so each doubling is looked at in turn.
+    powers = [1 << k for k in range(most.bit_length())]
+    rungs = {n for n in sizes[start:] if n in powers or n / per_host in powers}
+    met = None
+    for index, n in enumerate(sorted(rungs.union(sizes[start : start + 1]))):
+        if met and index > DOUBLINGS:
+            break
+        if meets(n) and not met:
+            below = max((other for other in points if other < n), default=0)
+            met = first_where([other for other in sizes if below < other <= n], meets)
+    return Sizing(
+        device, points[met].plan if met else None, tuple(p for _, p in sorted(points.items()))
+    )
