@@ -34,27 +34,45 @@ from shardwise.reports.scaling import size
 @click.option(
     "--max-world-size",
     type=click.IntRange(1, MAX_WORLD_SIZE),
+    default=1024,
+    show_default=True,
     metavar="N",
     help="The most ranks to try.",
+)
+@click.option(
+    "--global-batch-size",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Samples that all ranks share in a step. Without it, each keeps --batch-size.",
 )
 @host_options
 @output_options
 def command(
     device: list[str],
     step_ms: float | None,
-    max_world_size: int | None,
+    max_world_size: int,
+    global_batch_size: int | None,
     as_json: bool,
     output: Sequence[str],
     everything: bool,
     **options: Any,
 ) -> None:
-    """Find the fewest devices that hold MODEL or meet a step time, with the scaling curve."""
-    model, settings = model_from(options), host_settings(options)
-    if max_world_size:
-        settings["max_world_size"] = max_world_size
+    """Find the fewest devices that hold MODEL or meet a step time, with the scaling curve.
+
+    Tables stay in device memory unless --host-memory is given.
+    """
+    model = model_from({**options, "batch_size": options["batch_size"] or global_batch_size})
     devices = device or [name for name, d in catalogue().items() if d.kind is DeviceKind.CUDA]
     with naming_flags(), progress("Sizing") as tell:
-        scaling = size(model, devices, step_ms=step_ms, progress=tell, **settings)
+        scaling = size(
+            model,
+            devices,
+            step_ms=step_ms,
+            max_world_size=max_world_size,
+            global_batch_size=global_batch_size,
+            progress=tell,
+            **host_settings(options),
+        )
     emit(scaling, as_json, output, everything)
     if not any(scaling.fewest.values()):
         raise NoPlanError("no device meets the goal. Raise --max-world-size or --step-ms.")

@@ -1,7 +1,8 @@
 """Strategies and saved plans side by side, over one or several clusters."""
 
+import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,23 +12,23 @@ from shardwise.common.runtime import has_runtime, require_runtime
 from shardwise.common.units import format_bytes
 from shardwise.devices.cluster import Cluster
 from shardwise.kernels.scaling import cap_plan_rows, cap_rows
+from shardwise.planner.budget import Progress
+from shardwise.planner.costing import overflow
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.report import Report
-from shardwise.reports.text import counted, figure
+from shardwise.reports.text import counted, figure, one_line
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
 TORCHREC_TIME_LIMIT_S = 30.0
 
-Progress = Callable[[str], None]
-
 
 @dataclass(frozen=True)
 class Entry:
-    """One strategy or saved plan on one cluster: a plan, or why it or its timing is missing."""
+    """One strategy or saved plan on one cluster: a plan, or the reason that there is none."""
 
     name: str
     cluster: Cluster
@@ -35,6 +36,12 @@ class Entry:
     reason: str | None = None
     planning_s: float | None = None
     measured_ms: float | None = None
+    why_unmeasured: str | None = None
+
+    @property
+    def usable(self) -> Plan | None:
+        """A plan that was not made here may come with a reason: it does not fit, or is not safe."""
+        return None if self.reason else self.plan
 
 
 def compare(
@@ -109,8 +116,10 @@ def _planned(
     except ShardwiseError as error:
         if not (theirs or isinstance(error, NoPlanError)):
             raise
-        return Entry(strategy, cluster, reason=str(error))
-    return Entry(strategy, cluster, plan, planning_s=time.perf_counter() - start)
+        return Entry(strategy, cluster, reason=one_line(error))
+    return Entry(
+        strategy, cluster, plan, planning_s=time.perf_counter() - start, reason=_fault(plan)
+    )
 
 
 def _saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
@@ -118,24 +127,36 @@ def _saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
         if (plan.model, plan.cost_model) != (model, "shardwise"):
             plan = api.evaluate(plan, model)
     except ShardwiseError as error:
-        return Entry(name, plan.cluster, reason=str(error))
-    return Entry(name, plan.cluster, cap_plan_rows(plan, max_rows) if max_rows else plan)
+        return Entry(name, plan.cluster, reason=one_line(error))
+    plan = cap_plan_rows(plan, max_rows) if max_rows else plan
+    return Entry(name, plan.cluster, plan, _fault(plan))
+
+
+def _fault(plan: Plan) -> str | None:
+    if reason := overflow(plan):
+        return f"estimated not to fit: {reason}"
+    try:
+        plan.validate()
+    except InputError as error:
+        return f"not safe to run: {error}"
+    return None
 
 
 def _measured(entries: list[Entry], tell: Progress) -> list[Entry]:
     """The plans of one cluster, timed in turns. Those that place every table alike run once."""
     from shardwise.kernels.run import measure
 
-    distinct = {entry.plan.tables: entry.plan for entry in entries if entry.plan}
+    distinct = {entry.usable.tables: entry.usable for entry in entries if entry.usable}
     if not distinct:
         return entries
     tell(f"timing {counted(len(distinct), 'plan')} on {entries[0].cluster.describe()}")
     try:
         timings = dict(zip(distinct, measure(list(distinct.values())), strict=True))
     except ShardwiseError as error:
-        return [replace(e, reason=f"Not measured: {error}") if e.plan else e for e in entries]
+        return [replace(entry, why_unmeasured=one_line(error)) for entry in entries]
     return [
-        replace(e, measured_ms=timings[e.plan.tables].median_ms) if e.plan else e for e in entries
+        replace(e, measured_ms=timings[e.usable.tables].median_ms) if e.usable else e
+        for e in entries
     ]
 
 
@@ -186,7 +207,8 @@ class Comparison(Report):
         ]
 
     def _details(self) -> Row:
-        return {"model": self._model.name, "max_rows": self._max_rows}
+        notes = {label: _notes(entries) for label, entries in self._groups.items()}
+        return {"model": self._model.name, "max_rows": self._max_rows, "notes": notes}
 
     def _plans(self) -> Mapping[str, Plan]:
         return {
@@ -205,7 +227,7 @@ class Comparison(Report):
             ),
             (
                 "Figures",
-                "Steps, memory and traffic are estimates, all from Shardwise's cost model. "
+                "Time, memory and traffic per step are estimates, all from Shardwise's cost model. "
                 "Imbalance is the step over the mean rank's busy time.",
             ),
         ]
@@ -222,15 +244,15 @@ class Comparison(Report):
 
 
 def _best(entries: Sequence[Entry]) -> Entry:
-    return min(entries, key=lambda entry: entry.plan.step_ms if entry.plan else float("inf"))
+    return min(entries, key=lambda entry: entry.usable.step_ms if entry.usable else math.inf)
 
 
 def _best_of_each(groups: Mapping[str, Sequence[Entry]]) -> Section:
     best = {label: _best(entries) for label, entries in groups.items()}
-    longest_ms = max((entry.plan.step_ms for entry in best.values() if entry.plan), default=0)
+    longest_ms = max((entry.usable.step_ms for entry in best.values() if entry.usable), default=0)
     rows: list[list[Cell]] = [
-        [label, entry.name, *wording.scaling_cells(entry.plan, longest_ms)]
-        if entry.plan
+        [label, entry.name, *wording.scaling_cells(entry.usable, longest_ms)]
+        if entry.usable
         else [label, Remark("no plan")]
         for label, entry in best.items()
     ]
@@ -239,37 +261,43 @@ def _best_of_each(groups: Mapping[str, Sequence[Entry]]) -> Section:
 
 
 def _side_by_side(label: str, entries: Sequence[Entry]) -> Section:
-    steps_ms = [entry.plan.step_ms for entry in entries if entry.plan]
+    longest_ms = max((entry.plan.step_ms for entry in entries if entry.plan), default=0)
+    best = _best(entries).plan
     measured = any(entry.measured_ms is not None for entry in entries)
     rows: list[list[Cell]] = []
     for entry in entries:
         if not (plan := entry.plan):
             rows.append([entry.name, Remark(f"no plan: {entry.reason}")])
             continue
-        excess = plan.step_ms / min(steps_ms) - 1 if min(steps_ms) else 0.0
+        excess = plan.step_ms / best.step_ms - 1 if best and best.step_ms else 0.0
         row: list[Cell] = [
             entry.name,
             figure(plan.step_ms),
-            wording.step_bar(plan, max(steps_ms)),
-            f"{excess:+,.1%}" if excess else "best",
+            wording.step_bar(plan, longest_ms),
+            "unusable" if entry.reason else f"{excess:+,.1%}" if excess else "best",
             f"{figures.imbalance(plan):.2f}",
             format_bytes(figures.fullest(plan).memory_bytes),
             format_bytes(plan.intra_host_bytes + plan.inter_host_bytes),
             "-" if entry.planning_s is None else f"{entry.planning_s:.2f}",
         ]
-        rows.append(row + [figure(entry.measured_ms or 0)] * measured)
-    headers = ["strategy", "estimated step ms", "", "over the best", "imbalance", "peak memory"]
-    headers += ["traffic per step", "planning s", *["measured step ms"] * measured]
-    sentences = [
-        f"{entry.name} is {wording.quality(entry.plan)}."
-        for entry in entries
-        if entry.plan and entry.name == "ilp"
-    ]
-    sentences += dict.fromkeys(entry.reason for entry in entries if entry.plan and entry.reason)
-    if measured:
-        sentences.append("Measured steps are medians, from plans that took turns on local ranks.")
+        rows.append(row + [figure(entry.measured_ms) if entry.measured_ms else "-"] * measured)
+    headers = ["strategy", "estimated ms", "", "vs best", "imbalance", "peak memory"]
+    headers += ["traffic", "planning s", *["measured ms"] * measured]
     grid = Grid(headers, "<><".ljust(len(headers), ">"), rows)
-    return Section(f"On {label}", grid=grid, sentences=sentences)
+    return Section(f"On {label}", grid=grid, sentences=_notes(entries))
+
+
+def _notes(entries: Sequence[Entry]) -> list[str]:
+    notes = []
+    for entry in entries:
+        if entry.plan and entry.reason:
+            notes.append(f"{entry.name}: {entry.reason}")
+        elif entry.plan and (entry.name == "ilp" or entry.plan.stop_reason == "time_limit"):
+            notes.append(f"{entry.name}: {wording.quality(entry.plan)}")
+    notes += dict.fromkeys(f"Not measured: {e.why_unmeasured}" for e in entries if e.why_unmeasured)
+    if any(entry.measured_ms for entry in entries):
+        notes.append("Measured steps are medians, from plans that took turns on local ranks.")
+    return notes
 
 
 def _by_phase(label: str, plans: Mapping[str, Plan]) -> Section:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shardwise import api
 from shardwise.common.errors import ShardwiseError
 from shardwise.common.units import format_bytes
+from shardwise.planner.costing import overflow
 from shardwise.planner.moves import Move, move_cost
 from shardwise.reports.document import Bar, Grid, Section
 from shardwise.reports.figures import Row, fullest
@@ -33,6 +34,8 @@ def diff(old: Plan, new: Plan) -> "Difference":
         try:
             old, new = api.evaluate(old, new.model, new.cluster), api.evaluate(new)
             basis = "The old plan is costed anew, with the new plan's model and cluster."
+            if reason := overflow(old):
+                basis += f" It no longer fits: {reason}."
         except ShardwiseError as error:
             basis = f"The old step is as saved, since the old plan no longer applies: {error}"
     return Difference(old, new, move, basis)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
-from shardwise.common.errors import InputError, suggest
 from shardwise.common.units import format_bytes
+from shardwise.planner.costing import costs_for
 from shardwise.planner.explain import Alternative, alternatives, binding
 from shardwise.reports import figures, wording
-from shardwise.reports.document import Cell, Grid, Section
+from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.plan import phases
 from shardwise.reports.report import Report
@@ -17,7 +18,7 @@ from shardwise.spec.plan import Plan
 
 MAX_OPTIONS = 24
 MAX_SHARDS = 16
-HEAVIEST_TABLES = 5
+MAX_HEAVY_TABLES = 10
 
 
 def explain(plan: Plan, table: str | None = None) -> Report:
@@ -27,13 +28,7 @@ def explain(plan: Plan, table: str | None = None) -> Report:
     """
     if table is None:
         return _Bottleneck(plan, tuple(binding(plan)))
-    if table not in plan.by_name:
-        raise InputError(f"the plan has no table {table!r}. {suggest(table, plan.by_name)}")
-    options = sorted(
-        alternatives(plan, table),
-        key=lambda option: (not option.chosen, option.refusal is not None, option.step_ms or 0),
-    )
-    return _Choice(plan, table, tuple(options))
+    return _Choice(plan, table, tuple(alternatives(plan, table)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,9 +36,21 @@ class _Bottleneck(Report):
     plan: Plan
     binds: tuple[str, ...]
 
-    @property
+    @cached_property
     def _worst(self) -> Row:
         return max(self._rows(), key=lambda row: row["ms"])
+
+    @cached_property
+    def _table_ms(self) -> dict[str, float]:
+        """What each table's shards add to the bottleneck rank's worst phase, largest first."""
+        plan, rank = self.plan, self._worst["slowest_rank"]
+        costs = costs_for(plan.cost_model, plan.model, plan.cluster)
+        phase, found = costs.phases.index(self._worst["phase"]), {}
+        for table, placement in zip(plan.model.tables, plan.tables, strict=True):
+            if here := [index for index, owner in enumerate(placement.ranks) if owner == rank]:
+                cost = costs.cost(table, placement.layout, plan.cluster.devices[rank])
+                found[table.name] = float(cost.shard_ms[here, phase].sum())
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     def _rows(self) -> list[Row]:
         return figures.phase_rows(self.plan)
@@ -53,6 +60,7 @@ class _Bottleneck(Report):
             "step_ms": self.plan.step_ms,
             "bottleneck_phase": self._worst["phase"],
             "bottleneck_rank": self._worst["slowest_rank"],
+            "bottleneck_table_ms": self._table_ms,
             "binding": self.binds,
         }
 
@@ -80,8 +88,27 @@ class _Bottleneck(Report):
             ("Device", plan.cluster.provenance()),
         ]
         title = f"What limits the plan for {plan.model.name} on {plan.cluster.describe()}"
-        binds = self.binds or ("No memory limit, rule or single table holds this plan back.",)
-        return [Section(title, facts), Section("What binds", sentences=binds), phases(plan)]
+        binds = Section("What binds", sentences=self.binds)
+        return [Section(title, facts), binds, phases(plan), self._heavy_tables(everything)]
+
+    def _heavy_tables(self, everything: bool) -> Section:
+        worst, table_ms = self._worst, self._table_ms
+        names, cut = wording.foremost(
+            list(table_ms), table_ms.__getitem__, MAX_HEAVY_TABLES, everything
+        )
+        rows: list[list[Cell]] = [
+            [
+                name,
+                figure(table_ms[name]),
+                Bar(table_ms[name] / (worst["ms"] or 1.0), {worst["phase"]: table_ms[name]}),
+                wording.describe_layout(self.plan.by_name[name].layout),
+            ]
+            for name in names
+        ]
+        title = f"Tables in the {worst['phase']} phase of rank {worst['slowest_rank']} (estimated)"
+        return Section(
+            title, grid=Grid(("table", "ms", "", "sharding"), "<><<", rows), sentences=cut
+        )
 
 
 @dataclass(frozen=True, repr=False)

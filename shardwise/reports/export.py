@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwise.common.errors import InputError, suggest
-from shardwise.common.files import PathLike
 from shardwise.reports.document import Section
 from shardwise.reports.figures import Row, rank_rows, shard_rows, table_rows
 from shardwise.reports.plan import plan_sections
@@ -29,13 +28,9 @@ class PlanReport(Report):
         return table_rows(self.plan)
 
     def _html(self) -> str:
-        from shardwise.reports.html import plan_page
+        from shardwise.reports.html import page
 
-        return plan_page(self.plan)
-
-
-def write_plan(plan: Plan, path: PathLike) -> None:
-    PlanReport(plan).save(path)
+        return page([], {self.plan.strategy: self.plan})
 
 
 def plan_frame(plan: Plan, of: str) -> "pd.DataFrame":

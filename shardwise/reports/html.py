@@ -50,14 +50,6 @@ def page(sections: Sequence[Section], plans: Mapping[str, Plan]) -> str:
     )
 
 
-def plan_page(plan: Plan) -> str:
-    return page([], {plan.strategy: plan})
-
-
-def notebook_html(plan: Plan) -> str:
-    return framed(plan_page(plan), f"{summary(plan).title}: {figure(plan.step_ms)} ms estimated")
-
-
 def framed(document: str, title: str) -> str:
     """A page inside a sandboxed frame, so that its styles and ids stay out of a notebook."""
     frame = Markup(

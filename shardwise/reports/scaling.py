@@ -1,7 +1,7 @@
 """The fewest devices that hold a model or meet a step time, and how the step scales."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from shardwise.common.files import PathLike
 from shardwise.devices.catalogue import load_device
 from shardwise.devices.device import Device
 from shardwise.planner import sizing
+from shardwise.planner.budget import Progress
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.report import Report
-from shardwise.reports.text import figure
+from shardwise.reports.text import figure, one_line
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
@@ -24,23 +25,23 @@ def size(
     devices: Device | PathLike | Iterable[Device | PathLike],
     *,
     step_ms: float | None = None,
-    progress: Callable[[str], None] | None = None,
+    global_batch_size: int | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> "Scaling":
     """For each device, the fewest ranks that hold `model` and, if it is given, meet `step_ms`.
 
-    `options` are `max_world_size` and the keywords of `Cluster.of`.
+    Each rank keeps the model's batch size, unless the ranks share `global_batch_size` samples.
+    `options` are `max_world_size` and the keywords of `Cluster.of`. Tables are offloaded only if
+    `host_memory` is among them.
     """
     listed = [devices] if isinstance(devices, Device | str | os.PathLike) else devices
     loaded = list(dict.fromkeys(map(load_device, listed)))
     if not loaded or len({device.name for device in loaded}) < len(loaded):
         raise InputError("sizing needs one or more devices, each under its own name.")
-    results = []
-    for device in loaded:
-        if progress:
-            progress(device.name)
-        results.append(sizing.size(model, device, step_ms=step_ms, **options))
-    return Scaling(model, step_ms, tuple(results))
+    options |= {"step_ms": step_ms, "global_batch_size": global_batch_size, "progress": progress}
+    results = tuple(sizing.size(model, device, **options) for device in loaded)
+    return Scaling(model, step_ms, global_batch_size, results)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +50,7 @@ class Scaling(Report):
 
     _model: Model
     _step_ms: float | None
+    _global_batch_size: int | None
     _results: tuple[sizing.Sizing, ...]
 
     @property
@@ -65,7 +67,7 @@ class Scaling(Report):
                 "world_size": point.world_size,
                 "fewest": point.world_size == _world_size(result.fewest),
                 **estimates,
-                "reason": point.refusal,
+                "reason": point.refusal and one_line(point.refusal),
                 "device_figures": result.device.provenance(),
             }
             for (result, point), estimates in zip(points, rows, strict=True)
@@ -73,7 +75,12 @@ class Scaling(Report):
 
     def _details(self) -> Row:
         fewest = {name: _world_size(plan) for name, plan in self.fewest.items()}
-        return {"model": self._model.name, "target_step_ms": self._step_ms, "fewest": fewest}
+        return {
+            "model": self._model.name,
+            "target_step_ms": self._step_ms,
+            "global_batch_size": self._global_batch_size,
+            "fewest": fewest,
+        }
 
     def _plans(self) -> Mapping[str, Plan]:
         return {plan.cluster.describe(): plan for plan in self.fewest.values() if plan}
@@ -82,8 +89,12 @@ class Scaling(Report):
         goal = "hold the tables"
         if self._step_ms is not None:
             goal += f" and take an estimated {self._step_ms:g} ms a step or less"
+        batch = "each rank keeps its batch, so more ranks take in more samples in a step"
+        if self._global_batch_size:
+            batch = "the ranks share one batch, so more ranks each take fewer samples"
         facts = [
-            ("Model", wording.describe_model(self._model)),
+            ("Model", wording.describe_model(self._model, self._global_batch_size)),
+            ("Batch", batch),
             ("Goal", goal),
             ("Device", wording.provenance(result.device for result in self._results)),
         ]
@@ -118,10 +129,10 @@ class Scaling(Report):
         rows = [
             _cells(point.plan, longest_ms)
             if point.plan
-            else [f"{point.world_size:,}", Remark(f"no plan: {point.refusal}")]
+            else [f"{point.world_size:,}", Remark(f"no plan: {one_line(point.refusal)}")]
             for point in result.curve
         ]
-        title = f"Scaling on {result.device.name} (estimated; the batch per rank stays the same)"
+        title = f"Scaling on {result.device.name} (estimated)"
         return Section(title, grid=Grid(_HEADERS, _ALIGN, rows))
 
 

@@ -10,22 +10,15 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from shardwise.reports.document import Bar, Cell, Grid, Remark, Section
-from shardwise.reports.plan import plan_sections
 from shardwise.reports.text import printable
-from shardwise.spec.plan import Plan
 
 #: Columns of output to a pipe.
 PIPE_WIDTH = 100
 BAR_WIDTH = 20
 #: A column of words or bars is never squeezed below this.
-NARROWEST = 8
+NARROWEST = 10
 GUTTER = "  "
 _BAR = Style(color="cyan")
-
-
-def print_plan(plan: Plan, *, everything: bool = False) -> None:
-    """Print `plan` to stdout. Long lists of ranks and tables are cut, unless `everything`."""
-    print_sections(plan_sections(plan, everything))
 
 
 def print_sections(sections: Iterable[Section]) -> None:
@@ -73,7 +66,7 @@ class _Page:
     def _grid(self, grid: Grid) -> Iterator[Segment]:
         rows = [[self._safe(c) if isinstance(c, str) else c for c in row] for row in grid.rows]
         widths = self._widths(grid, rows)
-        titles = [textwrap.wrap(h, w) for h, w in zip(grid.headers, widths, strict=True)]
+        titles = [textwrap.wrap(h, w or 1) for h, w in zip(grid.headers, widths, strict=True)]
         for depth in range(max(map(len, titles)), 0, -1):
             words = [title[-depth] if depth <= len(title) else "" for title in titles]
             yield from self._row(words, widths, grid.align, Style(dim=True))
@@ -81,22 +74,24 @@ class _Page:
             yield from self._row(row, widths, grid.align)
 
     def _widths(self, grid: Grid, rows: Sequence[Sequence[Cell]]) -> list[int]:
-        """Natural widths. Where they do not fit, headers wrap, then bars and words narrow."""
+        """Natural widths. Where they do not fit, bars narrow, headers wrap, then words fold."""
         widths = [max(map(len, header.split()), default=0) for header in grid.headers]
+        bars = set()
         for row in rows:
             for index, cell in enumerate(row):
-                if not isinstance(cell, Remark):
-                    need = BAR_WIDTH if isinstance(cell, Bar) else cell_len(cell)
-                    widths[index] = max(widths[index], need)
+                if isinstance(cell, Bar):
+                    bars.add(index)
+                    widths[index] = NARROWEST
+                elif isinstance(cell, str):
+                    widths[index] = max(widths[index], cell_len(cell))
         room = self.width - len(GUTTER) * len(widths)
         one_line = [max(w, len(h)) for w, h in zip(widths, grid.headers, strict=True)]
-        if sum(one_line) <= room:
-            return one_line
-        bars = {i for row in rows for i, cell in enumerate(row) if isinstance(cell, Bar)}
-        for squeezed in (sorted(bars), [i for i, side in enumerate(grid.align) if side == "<"]):
-            while sum(widths) > room and any(widths[i] > NARROWEST for i in squeezed):
-                widths[max(squeezed, key=widths.__getitem__)] -= 1
-        return widths
+        widths = one_line if sum(one_line) <= room else widths
+        words = [index for index, side in enumerate(grid.align) if side == "<"]
+        while sum(widths) > room and any(widths[index] > NARROWEST for index in words):
+            widths[max(words, key=widths.__getitem__)] -= 1
+        spare = max(0, room - sum(widths)) // max(len(bars), 1)
+        return [min(w + spare, BAR_WIDTH) if i in bars else w for i, w in enumerate(widths)]
 
     def _row(
         self, row: Sequence[Cell], widths: list[int], align: str, style: Style | None = None

@@ -22,7 +22,7 @@ MAX_TABLES = 30
 SEE_ALL = "--all lists the rest."
 
 #: Of `scaling_cells`.
-SCALING_HEADERS = ("step ms", "", "million samples/s", "peak memory", "in host memory")
+SCALING_HEADERS = ("step ms", "", "million samples/s", "peak memory", "offloaded")
 SCALING_ALIGN = "><>>>"
 
 _STOP_REASONS = {
@@ -47,7 +47,8 @@ def quality(plan: Plan) -> str:
     if plan.optimal:
         return "proven optimal under the cost model"
     if plan.bound_ms is None or plan.gap is None:
-        return f"no bound is proven (strategy: {plan.strategy})"
+        stop = _STOP_REASONS.get(plan.stop_reason or "")
+        return f"no bound is proven (strategy: {plan.strategy})" + (f"; {stop}" if stop else "")
     stop = _STOP_REASONS.get(plan.stop_reason or "", f"strategy: {plan.strategy}")
     return f"within {plan.gap:.2%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
 
@@ -60,12 +61,15 @@ def provenance(devices: Iterable[Device]) -> str:
     return "; ".join(f"{', '.join(group)}: {words}" for words, group in names.items())
 
 
-def describe_model(model: Model) -> str:
+def describe_model(model: Model, global_batch_size: int | None = None) -> str:
     optimizers = sorted({str(model.optimizer_of(table) or "inference") for table in model.tables})
+    batch = (
+        f"{global_batch_size:,} in all" if global_batch_size else f"{model.batch_size:,} per rank"
+    )
     weights = format_bytes(sum(map(figures.weight_bytes, model.tables)))
     return (
         f"{counted(len(model.tables), 'table')}, {weights} of weights, "
-        f"batch {model.batch_size:,} per rank, {' and '.join(optimizers)}"
+        f"batch {batch}, {' and '.join(optimizers)}"
     )
 
 
