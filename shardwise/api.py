@@ -21,8 +21,8 @@ STRATEGIES = ("ilp", *BASELINES, "torchrec")
 
 
 class _MoveTerms(Record):
-    move_budget: Bytes | None
-    payback_steps: PositiveFloat | None
+    move_budget: Bytes | None = None
+    payback_steps: PositiveFloat | None = None
 
 
 def plan(

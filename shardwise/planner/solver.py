@@ -19,7 +19,7 @@ TARGET_GAP = 0.005
 #: Problems of so few variables are searched to the optimum.
 TINY_SIZE = 250
 #: Larger problems are polished a few ranks at a time.
-WHOLE_SIZE = 2500
+WHOLE_SIZE = 300
 
 
 @dataclass(frozen=True)
