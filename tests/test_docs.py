@@ -120,7 +120,7 @@ def test_the_links_lead_somewhere(page):
         ("```console\n$ shardwise plan no-such-model\n```\n", AssertionError),
         ("```console\n$ true\nError: it does not fail\n```\n", AssertionError),
         (
-            "<!-- file: a.py -->\n```python\n1 / 0\n```\n```python\nexec(open('a.py').read())\n```\n",
+            "<!-- file: a -->\n```\n1 / 0\n```\n```python\nexec(open('a').read())\n```\n",
             ZeroDivisionError,
         ),
     ],

@@ -39,7 +39,7 @@ def command(name: str | None, as_json: bool, output: str | None) -> None:
 
 
 def _rate(gb_s: float | None, unit: str = "") -> str:
-    return "-" if gb_s is None else f"{round(gb_s, 1):,g}{unit}"
+    return "-" if gb_s is None else f"{round(gb_s, 3):,g}{unit}"
 
 
 def _listing(devices: list[Device]) -> Section:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
+from shardwise.common import values
 from shardwise.common.errors import InputError
 from shardwise.common.units import MIB
 
@@ -14,7 +15,6 @@ DELIMITERS = (",", ";", "\t", "|", " ")
 MAX_TITLE_LINES = 50
 MAX_LINE_CHARACTERS = 8 * MIB
 
-_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DIGITS_AND_MARKS = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
 _DIGIT_GROUPS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _FORMULA = re.compile(r"'*[=+@\t\r-]")
@@ -39,9 +39,9 @@ def as_text(cell: str) -> str:
 
 
 def bounded_lines(file: TextIO, source: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+    for count, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
         if len(line) == MAX_LINE_CHARACTERS or "\0" in line:
-            raise InputError(f"{source}, line {number}: this is not a line of CSV. Check the file.")
+            raise InputError(f"{source}, line {count}: this is not a line of CSV. Check the file.")
         yield line
 
 
@@ -51,7 +51,7 @@ def find_header(lines: list[str], score: Callable[[list[str]], int]) -> tuple[in
     for index, line in enumerate(lines[:MAX_TITLE_LINES]):
         for delimiter in DELIMITERS:
             try:
-                cells = next(_reader([line], delimiter), [])
+                cells: list[str] = next(_reader([line], delimiter), [])
             except csv.Error:
                 continue
             if (points := score([clean(cell) for cell in cells])) > best:
@@ -80,19 +80,24 @@ def decimal_mark(cell: str) -> str | None:
     """The decimal mark that a number can only have been written with, if it gives that away."""
     cell = _DIGIT_GROUPS.sub("", cell)
     marks = re.findall("[.,]", cell)
-    if not marks or not _DIGITS_AND_MARKS.fullmatch(cell) or _EITHER_WAY.fullmatch(cell):
+    if not marks or not _DIGITS_AND_MARKS.fullmatch(cell) or values.EITHER_WAY.fullmatch(cell):
         return None
     return marks[-1] if marks.count(marks[-1]) == 1 else marks[-1].translate(_SWAP_MARKS)
 
 
-def with_decimal_point(cell: str, marks: set[str], delimiter: str, whole: bool) -> str:
-    """A number's text with a point as its decimal mark.
+def number(cell: str, marks: set[str], delimiter: str, whole: bool) -> Any:
+    """A cell's number, written with either decimal mark.
 
     `marks` are those that the file's other numbers give away. They decide whether 1,500 is
     fifteen hundred. Failing that, only what cannot reasonably mean anything else is accepted.
     """
+    if delimiter == "," and re.fullmatch(r"0\d\d", cell):
+        raise ValueError(
+            f"{cell!r} looks like the end of a number that a comma has split. "
+            "Leave the thousands separators out, or put the number in quotes."
+        )
     mark = decimal_mark(cell)
-    if _EITHER_WAY.fullmatch(cell):
+    if values.EITHER_WAY.fullmatch(cell):
         written = cell[-4]
         if whole and not cell.endswith("000"):
             mark = written.translate(_SWAP_MARKS)
@@ -101,12 +106,8 @@ def with_decimal_point(cell: str, marks: set[str], delimiter: str, whole: bool) 
         elif not marks and delimiter != ";" and written == ("," if whole else "."):
             mark = "."
         else:
-            as_whole, as_fraction = cell.replace(written, ""), float(cell.replace(",", "."))
-            raise ValueError(
-                f"{cell!r} may mean {as_whole} or {as_fraction:g}. Write it with no thousands "
-                "separator, and with fewer or more than three decimals."
-            )
-    return cell.translate(_SWAP_MARKS) if mark == "," else cell
+            raise values.ambiguous(cell)
+    return values.number(cell.translate(_SWAP_MARKS) if mark == "," else cell)
 
 
 def to_csv(rows: Iterable[Iterable[object]]) -> str:

@@ -20,9 +20,11 @@ from shardwise.common.schema import Location
 from shardwise.common.units import MIB
 
 MAX_FILE_BYTES = 64 * MIB
+#: Finding a line reads the file again, slowly, so faults in larger files are given without one.
+MAX_LOCATED_BYTES = 8 * MIB
 MAX_DEPTH = 20
 #: Of a YAML file with its aliases written out.
-MAX_VALUES = 5_000_000
+MAX_VALUES = 2_000_000
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("~", "null", "Null", "NULL")
@@ -39,9 +41,13 @@ class Document:
 
     def where(self, location: Location) -> str:
         """The file, the line, and the last key of `location`."""
-        line = self._line(location)
         field = [part for part in location if isinstance(part, str)][-1:]
-        return ", ".join([self.source, *([f"line {line}"] if line else []), *field])
+        return ", ".join([self.place(location), *field])
+
+    def place(self, location: Location) -> str:
+        """The file and the line."""
+        line = self._line(location)
+        return f"{self.source}, line {line}" if line else self.source
 
     def error(self, location: Location, message: str) -> InputError:
         return InputError(f"{self.where(location)}: {message}")
@@ -68,10 +74,11 @@ class Document:
 
     def _line(self, location: Location) -> int | None:
         """Of the deepest part of `location` that the file has. JSON is read as YAML for this."""
-        if not location or len(self.text) > MAX_FILE_BYTES // 8:
+        if not location or len(self.text) > MAX_LOCATED_BYTES:
             return None
         try:
             _check_size(self.text, self.source)
+            # YAML refuses JSON's surrogate pairs.
             node = yaml.compose(self.text.replace("\\ud", "\\u0"), _Loader)
         except (yaml.YAMLError, InputError):
             return None
@@ -79,7 +86,7 @@ class Document:
         for part in location:
             if isinstance(node, yaml.MappingNode):
                 for name, value in node.value:
-                    if name.value == part:
+                    if values.key(str(name.value)) == values.key(str(part)):
                         line, node = name.start_mark.line + 1, value
             elif isinstance(node, yaml.SequenceNode) and part in range(len(node.value)):
                 node = node.value[part]
@@ -103,7 +110,7 @@ def parse_json(
         if len(fields) < len(pairs):
             names = [name for name, _ in pairs]
             repeated = next(name for name in names if fields.pop(name, names) is names)
-            if len(text) <= MAX_FILE_BYTES // 8:
+            if len(text) <= MAX_LOCATED_BYTES:
                 parse_yaml(text, source)  # Finds the line.
             raise InputError(f"{source}, {repeated}: this key is given twice. Keep one.")
         return convert(fields) if convert else fields
@@ -138,6 +145,8 @@ def parse_yaml(text: str, source: str) -> Document:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
         place = f"{source}, line {mark.line + 1}" if mark else source
+        if "nesting depth" in str(problem):
+            raise InputError(f"{place}: {_TOO_DEEP}") from None
         raise InputError(
             f"{place}: this is not valid YAML: {problem}. Check the quotes, the brackets and "
             "the indentation, which takes spaces, not tabs."
@@ -151,8 +160,7 @@ def _check_size(text: str, source: str) -> None:
     opened: list[list[Any]] = []  # Anchor, count at the start, deepest level inside.
     count = 0
     for event in yaml.parse(text, _Loader):
-        place = f"{source}, line {event.start_mark.line + 1}"
-        level = len(opened)
+        level, fault = len(opened), None
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append([event.anchor, count, level + 1])
             count += 1
@@ -161,7 +169,7 @@ def _check_size(text: str, source: str) -> None:
             anchors[anchor] = (count - start, level - len(opened))
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _, _ in opened):
-                raise InputError(f"{place}: an alias refers to itself. Remove it.")
+                fault = "an alias refers to itself. Remove it."
             size, levels = anchors.get(event.anchor or "", (1, 0))
             count, level = count + size, level + levels
         else:
@@ -169,15 +177,17 @@ def _check_size(text: str, source: str) -> None:
         if opened:
             opened[-1][2] = max(opened[-1][2], level)
         if level > MAX_DEPTH:
-            raise InputError(f"{place}: {_TOO_DEEP}")
+            fault = _TOO_DEEP
         if count > MAX_VALUES:
-            raise InputError(
-                f"{place}: with its aliases written out, the file holds over {MAX_VALUES:,} "
-                "values. Use `count` for like tables."
+            fault = (
+                f"with its aliases written out, the file holds over {MAX_VALUES:,} values. "
+                "Use `count` for like tables, or JSON."
             )
+        if fault and event.start_mark:
+            raise InputError(f"{source}, line {event.start_mark.line + 1}: {fault}")
 
 
-def _plain(node: yaml.Node, source: str) -> Any:
+def _plain(node: Any, source: str) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, source) for item in node.value]
     if isinstance(node, yaml.ScalarNode):
@@ -188,6 +198,11 @@ def _plain(node: yaml.Node, source: str) -> Any:
         place = f"{source}, line {name.start_mark.line + 1}"
         if not isinstance(name, yaml.ScalarNode):
             raise InputError(f"{place}: a key must be plain text. Put it in quotes.")
+        if node.flow_style and name.value.isdigit() and item.value == "":
+            raise InputError(
+                f"{place}: between braces, the comma before {name.value} ends a number. "
+                "Write it like 40_000_000, 4e7 or 2.5."
+            )
         if name.value in own:
             raise InputError(f"{place}, {name.value}: this key is given twice. Keep one.")
         value = _plain(item, source)
@@ -199,7 +214,7 @@ def _plain(node: yaml.Node, source: str) -> Any:
             bare = isinstance(item, yaml.ScalarNode) and not item.style
             blank = bare and (not value or (value in _NULLS and name.value != "name"))
             own[name.value] = None if blank else value
-    return {name: value for name, value in {**merged, **own}.items() if value is not None}
+    return {**merged, **own}
 
 
 def to_json(data: dict[str, Any], indent: str = " ") -> str:
@@ -232,7 +247,9 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def to_yaml(data: dict[str, Any]) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    """Prose is wrapped, but a table keeps to one line."""
+    width = 2**30 if any(isinstance(value, list) for value in data.values()) else 90
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=width)
 
 
 def write_document(path: PathLike, data: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """Whether torch, FBGEMM and TorchRec are there to run plans, and how to get them if not."""
 
-import importlib
-import importlib.util
 import platform
+from importlib import import_module
+from importlib.util import find_spec
 
 from shardwise.common.errors import ShardwiseError
 
@@ -31,14 +31,14 @@ _UNINSTALL = "First run `pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu`."
 
 def has_runtime() -> bool:
     """Whether the three are installed. Imports none of them."""
-    return all(importlib.util.find_spec(name) for name in _MODULES)
+    return all(find_spec(name) for name in _MODULES)
 
 
 def require_runtime(purpose: str) -> None:
     """Import the runtime, or raise an error that says how to install it for `purpose`."""
     for name, title in _MODULES.items():
         try:
-            importlib.import_module(name)
+            import_module(name)
         except (ImportError, OSError, RuntimeError, AttributeError) as error:
             if isinstance(error, ModuleNotFoundError) and error.name == name:
                 cause = f"{title} is not installed."

@@ -100,9 +100,9 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
         names = [member.value for member in annotation]
         aliases = annotation.aliases() if hasattr(annotation, "aliases") else {}
         return lambda value: value if value in names else values.choice(value, names, aliases)
-    if annotation in (int, float):
-        return values.number
-    return values.truth if annotation is bool else _unchanged
+    return {int: values.number, float: values.fraction, bool: values.truth}.get(
+        annotation, _unchanged
+    )
 
 
 @cache
@@ -138,13 +138,14 @@ class Record(BaseModel, metaclass=_RecordType):
     @model_validator(mode="before")
     @classmethod
     def _read_keys(cls, data: Any) -> Any:
+        """None stands for a key that is left out."""
         if not isinstance(data, Mapping):
             return data
         known = cls.known_keys()
         for name in data:
             if name not in known:
                 raise UnknownKeyError(name, known)
-        return cls.arrange(dict(data))
+        return {name: value for name, value in cls.arrange(dict(data)).items() if value is not None}
 
     @field_validator("*", mode="before")
     @classmethod

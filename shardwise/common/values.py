@@ -13,6 +13,9 @@ from shardwise.common.errors import suggest
 #: The most numbers that a range such as `0-3` may stand for.
 MAX_RANGE = 100_000
 
+#: Such as 1,500 and 1.500, whose mark may be a decimal one or may separate thousands.
+EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?0?\d{1,2})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,_'\u2019\s]\d{3})+(\.\d*)?")
 _INDIAN = re.compile(r"[1-9]\d?(,\d\d)+,\d{3}(\.\d*)?")
@@ -53,6 +56,21 @@ def number(value: Any) -> Any:
         raise ValueError(f"{shown(value)} is not a number. Write it like 40000000, 4e7 or 2.5.")
     exact = Decimal(text)
     return int(exact) if exact == exact.to_integral_value() and abs(exact) < 1e30 else float(exact)
+
+
+def fraction(value: Any) -> Any:
+    """`number`, where it need not be whole, so that 1,500 may be a decimal comma."""
+    if isinstance(value, str) and "," in value and EITHER_WAY.fullmatch(value):
+        raise ambiguous(value)
+    return number(value)
+
+
+def ambiguous(text: str) -> ValueError:
+    whole, part = text.replace(text[-4], ""), float(text.replace(",", "."))
+    return ValueError(
+        f"{text!r} may mean {whole} or {part:g}. Write it with no thousands separator, and with "
+        "fewer or more than three decimals."
+    )
 
 
 def truth(value: Any) -> Any:

@@ -34,7 +34,7 @@ def host_defaults(groups: Sequence[RankGroup]) -> dict[str, int]:
     }
 
 
-def _argument(location: Location) -> str:
+def argument_of(location: Location) -> str:
     """The argument of `Cluster.of` that sets a field."""
     name = str(location[-1]) if location else ""
     return "world_size" if name == "count" else name.removesuffix("_bytes")
@@ -88,10 +88,11 @@ class Cluster(Record):
         What is left out comes from the device.
         """
         group = RankGroup.parse(
-            {"device": load_device(device), "count": world_size, "memory_bytes": memory}, _argument
+            {"device": load_device(device), "count": world_size, "memory_bytes": memory},
+            argument_of,
         )
         given = _settings(ranks_per_host, host_memory, reserve)
-        return cls.parse({"groups": (group,), **host_defaults([group]), **given}, _argument)
+        return cls.parse({"groups": (group,), **host_defaults([group]), **given}, argument_of)
 
     @staticmethod
     def load(

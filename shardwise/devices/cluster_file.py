@@ -6,9 +6,9 @@ from typing import Any
 from shardwise.common.documents import Document, read_document
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike
-from shardwise.common.schema import Location
+from shardwise.common.schema import Location, UnknownKeyError
 from shardwise.devices.catalogue import load_device, parse_device
-from shardwise.devices.cluster import Cluster, RankGroup, host_defaults
+from shardwise.devices.cluster import Cluster, RankGroup, argument_of, host_defaults
 
 FORMAT_VERSION = 1
 
@@ -22,7 +22,17 @@ def load_cluster(path: PathLike, **overrides: Any) -> Cluster:
     """`overrides` replace the file's fields."""
     document = read_document(path)
     fields = _respelt(document.fields("cluster", FORMAT_VERSION))
+
+    def where(location: Location) -> str:
+        overridden = location and location[0] in overrides
+        return argument_of(location) if overridden else _where(document, location)
+
+    known = [*Cluster.known_keys(), *_ONE_GROUP, *_FLAGS]
+    if stray := [name for name in fields if name not in known]:
+        raise document.error((stray[0],), str(UnknownKeyError(stray[0], known)))
     if "groups" in fields:
+        if both := [name for name in fields if name in _ONE_GROUP]:
+            raise document.error((both[0],), "`groups` describes the ranks too. Keep one of them.")
         entries = fields.pop("groups")
         if not (isinstance(entries, list) and entries):
             raise document.error(("groups",), "give a list, with a `device` and a `count` in each.")
@@ -35,16 +45,25 @@ def load_cluster(path: PathLike, **overrides: Any) -> Cluster:
         entry = {own: fields.pop(name) for name, own in _ONE_GROUP.items() if name in fields}
         groups = [_group(document, (), entry)]
     fields = {**host_defaults(groups), **fields, **overrides, "groups": groups}
-    return Cluster.parse(fields, document.where)
+    return Cluster.parse(fields, where)
 
 
 def _respelt(fields: dict[str, Any]) -> dict[str, Any]:
-    return {_FLAGS.get(name, name): value for name, value in fields.items()}
+    return {_FLAGS.get(name, name): value for name, value in fields.items() if value is not None}
+
+
+def _where(document: Document, location: Location) -> str:
+    """Under the name that the file may have used."""
+    if location == ("count",):
+        return document.where(("world_size",))
+    if location and location[-1] in _FLAGS.values() and str(location[-1]) not in document.text:
+        return document.where((*location[:-1], argument_of(location)))
+    return document.where(location)
 
 
 def _group(document: Document, at: Location, entry: Any) -> RankGroup:
     def where(location: Location) -> str:
-        return document.where(("world_size",) if at + location == ("count",) else at + location)
+        return _where(document, at + location)
 
     if isinstance(entry, dict):
         entry = _respelt(entry)

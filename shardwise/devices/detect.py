@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from shardwise.common import values
-from shardwise.common.units import GIB, MIB, parse_bytes
+from shardwise.common.units import MIB, parse_bytes
 from shardwise.devices.catalogue import catalogue
 from shardwise.devices.device import Device, DeviceKind
 
@@ -25,6 +25,7 @@ class Accelerator(NamedTuple):
 
     kind: DeviceKind
     name: str
+    #: 0: the driver does not say.
     memory_bytes: int
 
 
@@ -78,9 +79,12 @@ def identify(found: Accelerator) -> Device:
     name = values.key(found.name)
     of_kind = [device for device in catalogue().values() if device.kind is found.kind]
     words = set(name.split("_"))
-    named = [d for d in of_kind if values.key(d.name) in name or d.name.split("-")[0] in words]
-    nearest = min(named or of_kind, key=lambda d: abs(d.memory_bytes - found.memory_bytes))
-    memory_bytes = found.memory_bytes if found.memory_bytes >= GIB else nearest.memory_bytes
+    named = [device for device in of_kind if values.key(device.name) in name] or [
+        device for device in of_kind if device.name.split("-")[0] in words
+    ]
+    wanted = found.memory_bytes or max(device.memory_bytes for device in of_kind)
+    nearest = min(named or of_kind, key=lambda device: abs(device.memory_bytes - wanted))
+    memory_bytes = found.memory_bytes or nearest.memory_bytes
     if named:
         return nearest.replace(memory_bytes=memory_bytes)
     return nearest.replace(

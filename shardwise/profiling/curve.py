@@ -51,7 +51,7 @@ def skew_of(sketch: Sketch) -> dict[str, Any]:
 
 def _is_uniform(times: Ints, rows_seen: Floats, sketch: Sketch) -> bool:
     """Whether pairs of equal ids are no more than uniform ids would give."""
-    pairs = rows_seen @ (times * (times - 1.0)) / 2
+    pairs = float(rows_seen @ (times * (times - 1.0))) / 2
     expected = sketch.total * (sketch.total - 1) / 2 / sketch.rows
     return pairs <= _UNIFORM_REPEATS * expected + 3 * math.sqrt(expected / sketch.sampled_share)
 

@@ -136,9 +136,11 @@ def _read_csv(path: Path, opener: Callable[..., Any], select: Select) -> Iterato
 def _take(rows: Iterator[tuple[int, list[str]]], width: int, path: Path) -> list[Any]:
     piece, characters = [], 0
     for line, cells in rows:
+        if cells == [""] and width > 1:
+            continue
         if len(cells) < width or any(cells[width:]):
             raise InputError(
-                f"{path}, line {line}: it has {len(cells)} cells, and the header {width}. "
+                f"{path}, line {line}: the header has {width} cells, and this line {len(cells)}. "
                 "Separate a bag's ids with |, or put quotes round them."
             )
         piece.append((line, cells))

@@ -13,7 +13,10 @@ REQUIRED = ("name", "rows", "dim")
 WHOLE_NUMBERS = ("rows", "dim", "num_features", "count", "min_width")
 FRACTIONS = ("pooling_factor", "bags_per_sample", "zipf", "cache_fraction")
 #: `count` stands for that many like tables, and `feature_names` for their number.
-COLUMNS = (*Table.known_keys(), "count", "feature_names")
+COLUMNS = (*(key for key in Table.known_keys() if key != "constraint"), "count", "feature_names")
+
+#: How alike two names are, from 0 to 1, when one is taken for a misspelling of the other.
+_NEAR = 0.7
 
 _ALIASES = {
     "table": "name",
@@ -33,7 +36,7 @@ _ALIASES = {
 }
 _FIELDS = {
     spelling.replace("_", ""): field
-    for spelling, field in {**_ALIASES, **{name: name for name in COLUMNS}}.items()
+    for spelling, field in {**_ALIASES, **{name: name for name in (*COLUMNS, "constraint")}}.items()
 }
 
 
@@ -49,15 +52,19 @@ def field_of(spelling: object) -> str | None:
     return _FIELDS.get(values.key(str(spelling)).replace("_", ""))
 
 
+def near_names(spelling: object) -> list[str]:
+    """The known name, if any, of which `spelling` looks like a misspelling."""
+    text = values.key(str(spelling))
+    return difflib.get_close_matches(text, [*COLUMNS, *_ALIASES], n=1, cutoff=_NEAR)
+
+
 def name_fields(spellings: Iterable[Any], where: Where, noun: str) -> dict[str, Any]:
     """From each field to the column or key that gives it. `noun` says which of the two they are."""
     named: dict[str, Any] = {}
     for spelling in spellings:
         field = field_of(spelling)
         if field is None:
-            text = values.key(str(spelling))
-            near = difflib.get_close_matches(text, [*COLUMNS, *_ALIASES], n=1)
-            advice = suggest(text, near or [name for name in COLUMNS if name != "constraint"])
+            advice = suggest(str(spelling), near_names(spelling) or COLUMNS)
             raise InputError(f"{where((str(spelling),))}: this {noun} is not known. {advice}")
         if field in named:
             raise InputError(

@@ -18,7 +18,7 @@ class Constrained(Record):
     @classmethod
     def arrange(cls, data: dict[str, Any]) -> dict[str, Any]:
         rules = {name: data.pop(name) for name in RULE_KEYS if name in data}
-        nested = data.get("constraint", {})
+        nested = data.get("constraint") or {}
         if rules and isinstance(nested, dict | Constraint):
             data["constraint"] = {**dict(nested), **rules}
         return data

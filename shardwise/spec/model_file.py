@@ -10,7 +10,7 @@ from shardwise.common import documents, values
 from shardwise.common.documents import Document
 from shardwise.common.errors import InputError, suggest
 from shardwise.common.files import PathLike, read_text, write_text
-from shardwise.common.schema import Location, Record, Where, dotted
+from shardwise.common.schema import Location, Record, UnknownKeyError, Where, dotted
 from shardwise.spec import columns, tabular
 from shardwise.spec.columns import Entry
 from shardwise.spec.model import MAX_TABLES, Model
@@ -98,17 +98,16 @@ def _from_document(document: Document, given: dict[str, Any]) -> Model:
             known = [*Model.known_keys(), "defaults"]
             stray = next((name for name in own if name not in known), None)
             if stray:
-                raise document.error((stray,), f"this key is not known. {suggest(stray, known)}")
-        at = tuple(name for name in fields if values.key(name) == "tables")
-        listed = own.pop("tables", [])
-    defaults = _entry(document, ("defaults",), own.pop("defaults", {}))
+                raise document.error((stray,), str(UnknownKeyError(stray, known)))
+        at, listed = ("tables",), own.pop("tables", None) or []
+    defaults = _entry(document, ("defaults",), own.pop("defaults", None) or {})
     own = {"name": Path(document.source).stem, **own}
     return _build(_entries(document, at, listed, defaults), own, given, document.where)
 
 
 def _entry(document: Document, at: Location, data: Any) -> Entry:
     def where(location: Location) -> str:
-        return document.where(at + location)
+        return document.where(at + location) if location else document.place(at)
 
     if not isinstance(data, dict):
         raise document.error(
@@ -134,33 +133,42 @@ def _entries(document: Document, at: Location, listed: Any, defaults: Entry) -> 
         yield Entry({**defaults.fields, **name, **own.fields}, where)
 
 
+def _counted(entries: Iterable[Entry]) -> list[tuple[Entry, int | None]]:
+    """Each entry less its shorthand, and its `count`. Too many tables are refused unread."""
+    counted, total = [], 0
+    for entry in entries:
+        fields, count = entry.fields, None
+        if short := {
+            name: fields.pop(name) for name in ("count", "feature_names") if name in fields
+        }:
+            shorthand = _Shorthand.parse(short, entry.where)
+            count = shorthand.count
+            if shorthand.feature_names:
+                fields.setdefault("num_features", len(shorthand.feature_names))
+        if (total := total + (count or 1)) > MAX_TABLES:
+            raise InputError(
+                f"{entry.where(())}: there are more tables than the limit of {MAX_TABLES:,}. "
+                "Plan the model in parts, or merge small tables."
+            )
+        counted.append((entry, count))
+    return counted
+
+
 def _tables(entries: Iterable[Entry], shared: dict[str, Any]) -> list[Table]:
     tables: list[Table] = []
     places: dict[str, Where] = {}
-    for fields, where in entries:
-        short = {name: fields.pop(name) for name in _Shorthand.model_fields if name in fields}
-        shorthand = _Shorthand.parse(short, where)
-        if shorthand.feature_names:
-            fields.setdefault("num_features", len(shorthand.feature_names))
+    for (fields, where), count in _counted(entries):
         if type(fields.get("name")) is int:
             fields["name"] = str(fields["name"])
         table = Table.parse({**fields, **shared}, where)
-        if len(tables) + (shorthand.count or 1) > MAX_TABLES:
-            raise InputError(
-                f"{where(())}: there are more tables than the limit of {MAX_TABLES:,}. "
-                "Plan the model in parts, or merge small tables."
-            )
-        copies = range(shorthand.count or 0)
-        for one in [table.model_copy(update={"name": f"{table.name}{i}"}) for i in copies] or [
-            table
-        ]:
-            if one.name in places:
+        for name in [f"{table.name}{i}" for i in range(count)] if count else [table.name]:
+            if name in places:
                 raise InputError(
-                    f"{where(('name',))}: {one.name!r} is also the name of the table at "
-                    f"{places[one.name](('name',)).removesuffix(', name')}. Rename one of them."
+                    f"{where(('name',))}: {name!r} is also the name of the table at "
+                    f"{places[name](())}. Rename one of them."
                 )
-            places[one.name] = where
-            tables.append(one)
+            places[name] = where
+            tables.append(table.model_copy(update={"name": name}))
     return tables
 
 

@@ -16,7 +16,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from shardwise.common import documents, values
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike, read_text
-from shardwise.common.schema import Location, Record
+from shardwise.common.schema import Record
 from shardwise.common.units import GIB
 from shardwise.devices.cluster import Cluster
 from shardwise.spec.layout import Kernel, Layout, Placement, Sharding, row_blocks
@@ -140,14 +140,15 @@ def read_plan(text: str, source: str) -> Plan:
     for index, table in enumerate(tables):
         if not isinstance(table, Placement):
             fault = table if isinstance(table, InputError) else "a table needs `shards`. Add them."
-            raise InputError(f"{_line_of(document, index)}: {fault}")
+            raise InputError(f"{document.place(('tables', index))}: {fault}")
     if [load.rank for load in rest.ranks] != list(range(rest.cluster.world_size)):
         raise document.error(("ranks",), "they are not the cluster's ranks, in order. Plan again.")
     if any(load.phase_ms.keys() != rest.ranks[0].phase_ms.keys() for load in rest.ranks):
         raise document.error(("ranks",), "they do not list the same phases. Plan again.")
     order = {name: index for index, name in enumerate(rest.model.by_name)}
     plan = Plan(
-        **dict(rest) | {"ranks": tuple(RankLoad(**dict(load)) for load in rest.ranks)},
+        **{name: value for name, value in rest if name != "ranks"},
+        ranks=tuple(RankLoad(**dict(load)) for load in rest.ranks),
         tables=tuple(sorted(tables, key=lambda table: order.get(table.name, -1))),
         edited=_is_edited(text),
     )
@@ -156,11 +157,6 @@ def read_plan(text: str, source: str) -> Plan:
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     return plan
-
-
-def _line_of(document: documents.Document, index: int) -> str:
-    location: Location = ("tables", index)
-    return document.where(location).removesuffix(", tables")
 
 
 def _placement(fields: dict[str, Any]) -> Placement:

@@ -1,12 +1,15 @@
 """Tables from rows and columns: CSV files and DataFrames."""
 
+import difflib
 import io
 import itertools
+import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shardwise.common import delimited
-from shardwise.common.errors import InputError
+from shardwise.common import delimited, values
+from shardwise.common.errors import InputError, ShardwiseWarning, some
 from shardwise.common.schema import Location, Where
 from shardwise.spec import columns
 from shardwise.spec.columns import Entry
@@ -14,6 +17,7 @@ from shardwise.spec.model import MAX_TABLES
 from shardwise.spec.table import Table
 
 _NUMBERS = (*columns.WHOLE_NUMBERS, *columns.FRACTIONS)
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 def _at(place: str) -> Where:
@@ -24,13 +28,25 @@ def _at(place: str) -> Where:
 
 
 def _name_columns(header: list[Any], where: Where) -> dict[str, Any]:
-    named = columns.name_fields(header, where, "column")
-    if missing := [name for name in columns.REQUIRED if name not in named]:
-        raise InputError(
-            f"{where(())}: there is no column for {' or '.join(missing)}. "
-            "The header needs name, rows and dim."
-        )
+    """A column that is like none of ours, such as remarks, is passed over with a warning."""
+    others = [name for name in header if not (columns.field_of(name) or columns.near_names(name))]
+    named = columns.name_fields([name for name in header if name not in others], where, "column")
+    for name in columns.REQUIRED:
+        if name not in named:
+            near = difflib.get_close_matches(name, [values.key(str(other)) for other in others], 1)
+            guess = f" Did you mean {name!r} by {near[0]!r}?" if near else ""
+            raise InputError(
+                f"{where(())}: there is no column for {name}.{guess} "
+                "The header needs name, rows and dim."
+            )
+    if others:
+        unread = some(map(values.shown, others))
+        _warn(f"{where(())}: these columns are not known, and are ignored: {unread}.")
     return named
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardwiseWarning, stacklevel=2)
 
 
 def csv_entries(text: str, source: str) -> Iterator[Entry]:
@@ -54,23 +70,26 @@ def csv_entries(text: str, source: str) -> Iterator[Entry]:
         for field, cell in zip(fields, cells, strict=False)
         if field in _NUMBERS and (mark := delimited.decimal_mark(cell))
     }
+    total_rows = 0
     for line, cells in body:
         where = columns.respelt(_at(f"{source}, line {line}"), named)
-        given: dict[str, Any] = {}
-        for index, (field, cell) in enumerate(itertools.zip_longest(fields, cells)):
-            if cell and field in _NUMBERS:
-                whole = field in columns.WHOLE_NUMBERS
-                try:
-                    given[field] = delimited.with_decimal_point(cell, marks, delimiter, whole)
-                except ValueError as error:
-                    raise InputError(f"{where((field,))}: {error}") from None
-            elif cell and field:
-                given[field] = cell
-            elif cell and index:  # A first column with no name is a DataFrame's index.
+        for index, (name, cell) in enumerate(itertools.zip_longest(header, cells)):
+            if cell and index and not name:  # A first column with no name is a DataFrame's index.
                 raise InputError(
-                    f"{where(())}: {cell!r} is in column {index + 1}, which has no name. "
-                    f"Name the column, or put quotes round a value that holds {delimiter!r}."
+                    f"{where(())}: {values.shown(cell)} is in column {index + 1}, which has no "
+                    f"name. Name the column, or put quotes round a value that holds {delimiter!r}."
                 )
+        given: dict[str, Any] = {f: c for f, c in zip(fields, cells, strict=False) if f and c}
+        for field in (field for field in _NUMBERS if field in given):
+            try:
+                whole = field in columns.WHOLE_NUMBERS
+                given[field] = delimited.number(given[field], marks, delimiter, whole)
+            except ValueError as error:
+                raise InputError(f"{where((field,))}: {error}") from None
+        if _TOTAL.fullmatch(given.get("name", "")) and given.get("rows") == total_rows:
+            _warn(f"{where(())}: this row adds up the others, so it is not taken as a table.")
+            continue
+        total_rows += given.get("rows", 0)
         yield Entry(given, where)
 
 
@@ -85,6 +104,7 @@ def frame_entries(frame: Any) -> Iterator[Entry]:
     if columns.field_of(frame.index.name) == "name" and frame.index.name not in frame.columns:
         frame = frame.reset_index()
     named = _name_columns(list(frame.columns), _at("the DataFrame"))
+    frame = frame[list(named.values())]
     rows = zip(frame.itertuples(name=None), frame.isna().itertuples(index=False), strict=True)
     for (label, *cells), blanks in rows:
         given = {

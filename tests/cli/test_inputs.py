@@ -1,0 +1,77 @@
+"""The flags that describe a model and a cluster, and the `devices` and `profile` commands."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import shardwise as sw
+from shardwise.cli.main import run
+from shardwise.cli.options import cluster_from, model_from
+from shardwise.devices.catalogue import catalogue, load_device
+from tests.spec.sample import SAMPLES
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_model_flags_amend_the_model():
+    flags = {"batch_size": "1e3", "sharding": "table_wise,row_wise", "inference": True}
+    assert model_from({"model": "mlperf-dlrm", "optimizer": None, **flags}) == sw.load_model(
+        "mlperf-dlrm"
+    ).replace(batch_size=1000, inference=True, sharding=["table_wise", "row_wise"])
+
+
+def test_what_is_not_given_is_taken_and_said(capsys):
+    assert cluster_from({"device": "mtia-300"}).world_size == 16
+    assert "one host of 16 ranks" in capsys.readouterr().err
+    cluster = cluster_from({"world_size": "3"})
+    out, err = capsys.readouterr()
+    assert (cluster.world_size, out) == (3, "")
+    assert cluster.kind.upper() in err and cluster.devices[0].name in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"batch_size": "0"}, "^--batch-size: 0 is too small"),
+        ({"optimizer": "adagard"}, "^--optimizer: .* mean 'adagrad'"),
+        ({"dtype": "fp8"}, "^--dtype: "),
+        ({"sharding": "rows"}, "^--sharding: "),
+        ({"world_size": "many"}, "^--world-size: 'many' is not a number"),
+        ({"host_memory": "-1GiB"}, "^--host-memory: .* too small"),
+        ({"cluster": "c.yaml"}, "--cluster and --device both"),
+        ({"device": None, "cluster": SAMPLES / "cluster-v1.yaml", "reserve": "2"}, "^--reserve: "),
+    ],
+)
+def test_a_bad_flag_is_named(flags, message):
+    options = {"model": "mlperf-dlrm", "device": "h100", **flags}
+    with pytest.raises(sw.InputError, match=message):
+        model_from(options), cluster_from(options)
+
+
+def test_devices(capsys):
+    assert run(["devices"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 100
+    assert set(catalogue()) <= {line.split()[0] for line in lines if line}
+    assert run(["devices", "--json"]) == 0
+    assert [d["name"] for d in json.loads(capsys.readouterr().out)["devices"]] == list(catalogue())
+    assert run(["devices", "h100", "-o", "mine.yaml"]) == 0
+    assert "Published" in capsys.readouterr().out
+    assert load_device("mine.yaml") == catalogue()["h100"]
+
+
+def test_profile(capsys):
+    Path("m.csv").write_text("name,rows,dim\nitem,1000,8\n")
+    Path("s.csv").write_text("seen\n" + "1|1|2\n3|1\n" * 50)
+    command = ["profile", "m.csv", "s.csv", "--batch-size", "4", "--feature", "seen=item"]
+    assert run([*command, "-o", "out.yaml"]) == 0
+    assert "skewed" in capsys.readouterr().out
+    (table,) = sw.load_model("out.yaml").tables
+    assert (table.pooling_factor, table.frequency) == (2.5, ((1, 0.6), (3, 1.0)))
+    assert run(command) == 0
+    assert capsys.readouterr().out == Path("out.yaml").read_text()
+    assert [run([*command, "-o", name]) for name in ("s.csv", "gone/out.yaml")] == [2, 2]
