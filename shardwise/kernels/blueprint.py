@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torchrec
 from torch import nn
 
 from shardwise.common.errors import InputError, ShardwiseWarning, some
@@ -34,6 +36,8 @@ class TableBlueprint:
 @dataclass(frozen=True)
 class Blueprint:
     pooled: bool
+    #: Whether FBGEMM's kernels for inference hold the tables.
+    quantized: bool
     #: The keywords of the collection's constructor, but for its tables and device.
     options: dict[str, Any]
     #: By their configs' names, in the collection's order.
@@ -47,16 +51,18 @@ def read_blueprints(
     blueprints: dict[str, Blueprint] = {}
     distinct: list[TableOptimizer] = []
     tables = match_tables(module, model)
-    for name, table in tables.items():
+    quantizing = {t.collection.path for n, t in tables.items() if model.by_name[n].dtype.quantized}
+    for name, table in _in_output_order(tables):
         optimizer = _optimizer(table, name, model, options)
         same = next((other for other in distinct if other.settings == optimizer.settings), None)
         if same is None:
             distinct.append(same := optimizer)
         facts = table.facts() | {"name": name, "optimizer": same.kind}
-        path = table.collection.path
+        path, config = table.collection.path, copy.copy(table.config)
+        if (dtype := model.by_name[name].dtype).quantized and not table.collection.quantized:
+            facts["dtype"], config.data_type = dtype, torchrec.DataType[dtype.name]
         if path not in blueprints:
-            blueprints[path] = _empty_blueprint(table.collection)
-        config = copy.copy(table.config)
+            blueprints[path] = _empty_blueprint(table.collection, path in quantizing)
         blueprints[path].tables[config.name] = TableBlueprint(name, config, same, facts)
     unused = options.keys() - _FOR_ALL_TABLES
     if unused and all(table.optimizer for table in tables.values()):
@@ -65,6 +71,14 @@ def read_blueprints(
             "apply_optimizer_in_backward. Give the options there."
         )
     return blueprints
+
+
+def _in_output_order(tables: Mapping[str, ModuleTable]) -> list[tuple[str, ModuleTable]]:
+    """A quantized collection orders its outputs by pooling, as it does its submodules."""
+    modules = dict.fromkeys(table.collection.module for table in tables.values())
+    weights = (w for module in modules for w in (*module.parameters(), *module.buffers()))
+    position = {id(weight): index for index, weight in enumerate(weights)}
+    return sorted(tables.items(), key=lambda item: position[id(item[1].weight)])
 
 
 def _optimizer(
@@ -82,16 +96,22 @@ def _optimizer(
     return table_optimizer.table_optimizer(planned, options)
 
 
-def _empty_blueprint(collection: Collection) -> Blueprint:
+def _empty_blueprint(collection: Collection, quantizing: bool) -> Blueprint:
     module = collection.module
     if not type(module).forward.__module__.startswith("torchrec."):
         raise InputError(
             f"{type(module).__name__} has a forward of its own, which sharding would drop. "
             "Hold the collection in a module, in place of subclassing it."
         )
+    if collection.quantized and module.output_dtype() is not torch.float32:
+        raise InputError(
+            f"the quantized collection puts out {module.output_dtype()}, but sharded ones put out "
+            "FP32. Quantize it with output_dtype=torch.float32, and convert its output."
+        )
+    quantized = collection.quantized or quantizing
     if collection.pooled:
-        return Blueprint(True, {"is_weighted": module.is_weighted()}, {})
-    return Blueprint(False, {"need_indices": module.need_indices()}, {})
+        return Blueprint(True, quantized, {"is_weighted": module.is_weighted()}, {})
+    return Blueprint(False, quantized, {"need_indices": module.need_indices()}, {})
 
 
 def check_plan(plan: Plan, blueprints: Mapping[str, Blueprint], device_type: str) -> None:

@@ -1,6 +1,5 @@
 """TorchRec's sharded collections, mended wherever they would differ from the unsharded ones."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,87 +9,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec import (
-    EmbeddingBagCollection,
-    EmbeddingCollection,
     KeyedJaggedTensor,
     KeyedTensor,
-    PoolingType,
 )
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import (
     EmbeddingBagCollectionAwaitable,
     ShardedEmbeddingBagCollection,
 )
-from torchrec.distributed.fbgemm_qcomm_codec import (
-    CommType,
-    QCommsConfig,
-    get_qcomm_codecs_registry,
-)
-from torchrec.distributed.types import ShardingEnv
-from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from shardwise.common.errors import InputError, some
-from shardwise.kernels import pieces
-from shardwise.kernels.blueprint import Blueprint, on_device
-from shardwise.kernels.bridge import parameter_sharding
+from shardwise.kernels import compiled, pieces
+from shardwise.kernels.blueprint import Blueprint
 from shardwise.kernels.ordering import Ordering, Output, Pending
 from shardwise.kernels.replicated import ReplicatedOptimizer, plain_lookup
 from shardwise.kernels.table_optimizer import TableOptimizer
 from shardwise.spec.layout import Sharding
-from shardwise.spec.plan import Plan
 from shardwise.spec.rules import WIDTH_STEP
-
-
-def build_collection(
-    blueprint: Blueprint, plan: Plan, env: ShardingEnv, device: torch.device, path: str
-) -> "MendedCollection":
-    """One collection under `plan`. Its weights are yet to be initialised or loaded."""
-    placements = {
-        name: on_device(plan.by_name[table.plan_name], device.type)
-        for name, table in blueprint.tables.items()
-    }
-    configs, outputs = [], []
-    originals = [table.config for table in blueprint.tables.values()]
-    for config, keys in zip(originals, get_embedding_names_by_table(originals), strict=True):
-        # TorchRec's own division of row shards' sums hits the collection's other tables too.
-        late_mean = (
-            blueprint.pooled
-            and config.pooling is PoolingType.MEAN
-            and placements[config.name].sharding.splits_rows
-        )
-        configs.append(
-            dataclasses.replace(config, pooling=PoolingType.SUM) if late_mean else config
-        )
-        outputs += [
-            Output(key, config.embedding_dim, feature if late_mean else None)
-            for key, feature in zip(keys, config.feature_names, strict=True)
-        ]
-    unsharded, sharded = (
-        (EmbeddingBagCollection, ShardedPooled)
-        if blueprint.pooled
-        else (EmbeddingCollection, ShardedSequence)
-    )
-    twin = unsharded(tables=configs, device=torch.device("meta"), **blueprint.options)
-    for table, weight in zip(blueprint.tables.values(), twin.parameters(), strict=True):
-        # TorchRec batches the tables whose keywords agree. The key parts those of two optimizers.
-        weight._optimizer_kwargs = [
-            table.optimizer.fused_params() | {"_batch_key": id(table.optimizer)}
-        ]
-    wire = CommType(plan.model.wire_dtype)
-    return sharded(
-        blueprint,
-        outputs,
-        twin,
-        {
-            name: parameter_sharding(placement, device.type, plan.cluster.ranks_per_host)
-            for name, placement in placements.items()
-        },
-        env,
-        device=device,
-        qcomm_codecs_registry=get_qcomm_codecs_registry(QCommsConfig(wire, wire), device=device),
-        module_fqn=path,
-    )
 
 
 class MendedCollection(nn.Module):
@@ -98,12 +34,16 @@ class MendedCollection(nn.Module):
 
     #: The attribute that holds the tables' parameters.
     _holder: str
+    _pooled: bool
     #: False while TorchRec's constructor runs.
     _built = False
 
     def __init__(self, blueprint: Blueprint, outputs: list[Output], *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self.blueprint, self.outputs = blueprint, outputs
+        self.number = compiled.enrol(self)
+        #: Stands for the tables in a compiled graph.
+        self.anchor = torch.zeros((), device=self._device, requires_grad=True)
         self._first_keys: list[str] | None = None
         #: The kernels' optimizers under each setting, and the learning rate last handed to them.
         self._kernel_optimizers: dict[TableOptimizer, list[Any]] = {}
@@ -116,6 +56,11 @@ class MendedCollection(nn.Module):
             self._kernel_optimizers.setdefault(settings, []).append(optimizer)
             self._handed_lr[settings] = settings.lr
         self._built = True
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        if torch.compiler.is_compiling():
+            return compiled.traced_forward(self, features)
+        return super().forward(features)
 
     def _kernels(self) -> Iterator[Any]:
         for lookup in self._lookups:
@@ -152,16 +97,16 @@ class MendedCollection(nn.Module):
 
     def reset_parameters(self) -> None:
         if self._built:
-            self.fill(dict.fromkeys(self.blueprint.tables), fresh=False)
+            self.fill({}, fresh=False)
 
     @torch.no_grad()
-    def fill(self, sources: Mapping[str, nn.Parameter | None], fresh: bool = True) -> None:
-        """Take each table from its whole parameter or, where that has no values, initialise it.
+    def fill(self, state: Mapping[str, torch.Tensor], fresh: bool = True) -> None:
+        """Take each table from the unsharded `state` or, where that has no values, initialise it.
 
         `fresh` kernels have drawn uniform weights already, so the default initialiser is skipped.
         """
         for name, table in pieces.tables_of(self, "").items():
-            source, blueprint = sources[name], self.blueprint.tables[name]
+            source, blueprint = state.get(table.key), self.blueprint.tables[name]
             start = blueprint.optimizer.torch_options.get("initial_accumulator_value")
             for piece in table.pieces:
                 if start:
@@ -187,7 +132,7 @@ class MendedCollection(nn.Module):
         """`features` as TorchRec has to get them to agree with the unsharded collection."""
         features = maybe_td_to_kjt(features, None)
         if (keys := features.keys()) != self._first_keys:
-            needed = self._first_keys or self.feature_names
+            needed = self._first_keys or [output.feature for output in self.outputs]
             if missing := sorted(set(needed) - set(keys)):
                 raise InputError(f"the batch lacks the features {some(map(repr, missing))}.")
             if self._first_keys is None:
@@ -206,20 +151,17 @@ class MendedCollection(nn.Module):
             )
         return features
 
-    @property
-    def feature_names(self) -> list[str]:
-        """Of the inputs, each once."""
-        tables = self.blueprint.tables.values()
-        return list(dict.fromkeys(name for t in tables for name in t.config.feature_names))
-
 
 class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
-    _holder = "embedding_bags"
+    _holder, _pooled = "embedding_bags", True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        blocks = [sharding.embedding_names() for sharding in self._embedding_shardings]
+        blocks = [sharding.embedding_names() for sharding in self._shardings()]
         self._ordering = Ordering(self.outputs, blocks)
+
+    def _shardings(self) -> list[Any]:
+        return self._embedding_shardings
 
     def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
         features = self._prepare(features)
@@ -263,7 +205,7 @@ class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
 class ShardedSequence(MendedCollection, ShardedEmbeddingCollection):
     """TorchRec takes all column shards to be equally wide, so here each width is a type apart."""
 
-    _holder = "embeddings"
+    _holder, _pooled = "embeddings", False
 
     def __init__(
         self,
@@ -276,6 +218,9 @@ class ShardedSequence(MendedCollection, ShardedEmbeddingCollection):
     ) -> None:
         super().__init__(blueprint, outputs, twin, tables, *args, **kwargs)
         self._generate_permute_indices_per_feature(twin.embedding_configs(), tables)
+
+    def _shardings(self) -> list[Any]:
+        return list(self._sharding_type_to_sharding.values())
 
     @classmethod
     def create_grouped_sharding_infos(cls, *args: Any) -> dict[str, list[Any]]:

@@ -82,6 +82,11 @@ def under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
+def speaks_for_all() -> bool:
+    """Whether this process is the one to print results: under torchrun, only rank 0 is."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
 def rank_device(group: Any = None) -> torch.device:
     """The device on which this rank's collectives run."""
     if "nccl" in dist.get_backend(group):

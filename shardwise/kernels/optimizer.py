@@ -17,7 +17,7 @@ def optimizer(
     optimizer_class: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
     **options: Any,
 ) -> torch.optim.Optimizer:
-    """An optimizer over all of `sharded`, with `optimizer_class(..., **options)` for its dense part.
+    """An optimizer over all of `sharded`: `optimizer_class(..., **options)` for its dense part.
 
     Tables keep their own optimizers, which run in the backward pass. Those that were given no
     learning rate take `lr` from here. Schedulers, `state_dict` and `load_state_dict` cover both.
@@ -85,7 +85,7 @@ class ModelOptimizer(CombinedOptimizer):
             self.dense.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state by parameter name. It loads under the same plan: checkpoints, under any."""
+        """This rank's state, by parameter name. Unlike a checkpoint, it needs the same plan."""
         names = {parameter: name for name, parameter in self.params.items()}
         return {
             "state": {names[parameter]: dict(state) for parameter, state in self.state.items()},

@@ -14,9 +14,11 @@ class Output:
     """One feature's columns in a collection's output."""
 
     key: str
+    #: Of the input. The key differs from it where two tables read one feature.
+    feature: str
     dim: int
-    #: The feature whose bag lengths still have to divide these columns, to make sums means.
-    divide_by: str | None = None
+    #: The columns arrive as sums, and the bags' lengths still have to divide them.
+    late_mean: bool = False
 
 
 class Ordering:
@@ -26,7 +28,7 @@ class Ordering:
         """`blocks` lists the keys of each tensor that arrives."""
         self.keys = [output.key for output in outputs]
         self.dims = [output.dim for output in outputs]
-        self.mean_features = [output.divide_by for output in outputs if output.divide_by]
+        self.mean_features = [output.feature for output in outputs if output.late_mean]
         place = {key: index for index, key in enumerate(self.keys)}
         #: The widths into which each block is cut: keys that stay neighbours stay together.
         self._cuts: list[list[int]] = []
@@ -36,15 +38,15 @@ class Ordering:
             joinable = None
             for index in map(place.__getitem__, block):
                 output = outputs[index]
-                if index == joinable and not output.divide_by:
+                if index == joinable and not output.late_mean:
                     cuts[-1] += output.dim
                 else:
                     cuts.append(output.dim)
                     firsts.append(index)
-                joinable = None if output.divide_by else index + 1
+                joinable = None if output.late_mean else index + 1
             self._cuts.append(cuts)
         self._order = sorted(range(len(firsts)), key=firsts.__getitem__)
-        self._means = [part for part in self._order if outputs[firsts[part]].divide_by]
+        self._means = [part for part in self._order if outputs[firsts[part]].late_mean]
 
     def divisors(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
         """Each sample's bag lengths, a row for each of `mean_features`. Empty bags count as 1."""

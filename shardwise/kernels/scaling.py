@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardwise.planner.costing import cost_plan
 from shardwise.spec import rules
+from shardwise.spec.constraint import UNCONSTRAINED
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 from shardwise.spec.table import Table
@@ -29,6 +30,12 @@ def cap_plan_rows(plan: Plan, max_rows: int) -> Plan:
         tables.append(table)
     placements = [replace(p, rows=t.rows) for p, t in zip(plan.tables, tables, strict=True)]
     return cost_plan(plan.model.replace(tables=tuple(tables)), plan.cluster, placements)
+
+
+def without_rules(model: Model) -> Model:
+    """For a plan that is moved to other ranks or devices than its rules speak of."""
+    tables = tuple(table.replace(constraint=UNCONSTRAINED) for table in model.tables)
+    return model.replace(tables=tables, constraint=UNCONSTRAINED)
 
 
 def max_rows_within(model: Model, weight_bytes: float) -> int:

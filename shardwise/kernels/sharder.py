@@ -14,8 +14,10 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from shardwise.common.errors import InputError, ShardwiseWarning, some
 from shardwise.kernels.blueprint import Blueprint, check_plan, read_blueprints
-from shardwise.kernels.collection import MendedCollection, build_collection
-from shardwise.kernels.dense import materialize
+from shardwise.kernels.building import build_collection
+from shardwise.kernels.collection import MendedCollection
+from shardwise.kernels.compiled import mark_ids_dynamic
+from shardwise.kernels.dense import GradientAverager, materialize
 from shardwise.kernels.launch import rank_device
 from shardwise.kernels.noise import hush
 from shardwise.kernels.pieces import plain_key
@@ -31,6 +33,7 @@ def shard(
     *,
     device: torch.device | str | None = None,
     data_parallel: bool = True,
+    compile: bool = False,
     **optimizer_options: Any,
 ) -> nn.Module:
     """`module` with its tables spread over the ranks as `plan` says. Call it on every rank.
@@ -42,6 +45,7 @@ def shard(
 
     `device` defaults to the current GPU under NCCL, and else to the CPU. With
     `data_parallel=False` the dense part is left as it is, for FSDP2, and not wrapped in DDP.
+    `compile=True` runs the forward pass as one graph of torch.compile, for any number of ids.
     """
     if not dist.is_initialized():
         raise InputError(
@@ -57,7 +61,7 @@ def shard(
         blueprints.update(read_blueprints(module, plan.model, optimizer_options))
         return _checked(plan, blueprints, device)
 
-    return ShardedModel(module, agree(check), blueprints, device, data_parallel)
+    return ShardedModel(module, agree(check), blueprints, device, data_parallel, compile)
 
 
 def agree(check: Callable[[], Plan]) -> Plan:
@@ -87,13 +91,13 @@ class ShardedModel(DistributedModelParallel):
         blueprints: dict[str, Blueprint],
         device: torch.device,
         data_parallel: bool,
+        compile: bool,
     ) -> None:
         env = ShardingEnv.from_process_group(dist.group.WORLD)
         collections = {}
         for found in find_collections(module):
-            built = _build(blueprints[found.path], plan, env, device, found.path)
-            holders = getattr(found.module, built._holder)
-            built.fill({name: holder.weight for name, holder in holders.items()})
+            built = build_collection(blueprints[found.path], plan, env, device, found.path)
+            built.fill(dict((*found.module.named_parameters(), *found.module.named_buffers())))
             collections[found.path] = built.train(found.module.training)
         module = _replace(module, collections)
         if data_parallel:
@@ -108,8 +112,22 @@ class ShardedModel(DistributedModelParallel):
             init_parameters=False,
         )
         self.plan, self.blueprints, self.collections = plan, blueprints, collections
-        if data_parallel and any(p.requires_grad for p in self.dense_parameters().values()):
+        trained = [p for p in self.dense_parameters().values() if p.requires_grad]
+        synchronised = trained if data_parallel and not plan.model.inference else []
+        if synchronised:
             self.init_data_parallel()
+        self._averager = GradientAverager(synchronised)
+        self._compiled = torch.compile(ShardedModel.forward, fullgraph=True) if compile else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            self._averager.active = True
+        elif self._compiled:
+            mark_ids_dynamic((args, kwargs))
+            return self._compiled(self, *args, **kwargs)
+        if self._averager.active:
+            return self.module(*args, **kwargs)
+        return super().forward(*args, **kwargs)
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters outside the tables, by name."""
@@ -123,9 +141,9 @@ class ShardedModel(DistributedModelParallel):
 
     def build(self, path: str, plan: Plan, fill: bool = False) -> MendedCollection:
         """The collection at `path` under `plan`, not yet installed. `fill` initialises it."""
-        built = _build(self.blueprints[path], plan, self._env, self.device, path)
+        built = build_collection(self.blueprints[path], plan, self._env, self.device, path)
         if fill:
-            built.fill(dict.fromkeys(built.blueprint.tables))
+            built.fill({})
         return built.train(self.collections[path].training)
 
     def install(self, collections: Mapping[str, MendedCollection], plan: Plan) -> None:
@@ -166,15 +184,6 @@ def _checked(plan: Plan, blueprints: Mapping[str, Blueprint], device: torch.devi
         warnings.warn(f"Estimates will not hold: {fault}", ShardwiseWarning, stacklevel=2)
     check_plan(plan, blueprints, device.type)
     return plan
-
-
-def _build(
-    blueprint: Blueprint, plan: Plan, env: ShardingEnv, device: torch.device, path: str
-) -> MendedCollection:
-    if any(table.sharding.two_level for table in plan.tables):
-        # Where the launcher has not said, TorchRec would guess hosts of 8.
-        os.environ.setdefault("LOCAL_WORLD_SIZE", str(plan.cluster.ranks_per_host))
-    return build_collection(blueprint, plan, env, device, path)
 
 
 def _replace(root: nn.Module, by_path: Mapping[str, nn.Module]) -> nn.Module:

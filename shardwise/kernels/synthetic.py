@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torchrec
 from torch import nn
-from torchrec import KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from shardwise.estimators.skew import sample_ids
 from shardwise.spec.model import Model
@@ -58,6 +58,10 @@ def _features(table: Table) -> list[str]:
     return [f"{table.name}_f{index}" for index in range(table.num_features)]
 
 
+def table_of(feature: str) -> str:
+    return feature.rpartition("_f")[0]
+
+
 class Tables(nn.Module):
     """A model's tables in TorchRec's collections. Names must be plain: see `with_plain_names`.
 
@@ -67,7 +71,11 @@ class Tables(nn.Module):
     def __init__(self, model: Model, device: str = "meta") -> None:
         super().__init__()
         self.collections = nn.ModuleList()
+        #: Of the matrices that come out.
+        self.widths: list[int] = []
         for kind, tables in _collections(model).items():
+            dims = [table.dim for table in tables for _ in _features(table)]
+            self.widths += dims if kind.sequence_dim else [sum(dims)]
             configs = [_config(table) for table in tables]
             where = torch.device(device)
             self.collections.append(
@@ -78,12 +86,35 @@ class Tables(nn.Module):
 
     def forward(self, batch: Batch) -> list[torch.Tensor]:
         """A matrix for each pooled collection, and one for each sequence feature."""
-        outputs = [each(features) for each, features in zip(self.collections, batch, strict=True)]
-        return [matrix for output in outputs for matrix in _matrices(output.values())]
+        return [matrix for output in self.outputs(batch) for matrix in matrices(output)]
+
+    def outputs(self, batch: Batch) -> list[Any]:
+        """Of each collection. Those of sharded ones are still on their way."""
+        return [each(features) for each, features in zip(self.collections, batch, strict=True)]
+
+    def by_key(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Each feature's embeddings, in the order in which they come out."""
+        found = {}
+        for output in self.outputs(batch):
+            values = output.values()
+            pooled = torch.is_tensor(values)
+            parts = values.split(output.length_per_key(), dim=1) if pooled else matrices(output)
+            found.update(zip(output.keys(), parts, strict=True))
+        return found
 
 
-def _matrices(values: Any) -> list[torch.Tensor]:
-    return [values] if torch.is_tensor(values) else [jagged.values() for jagged in values]
+def matrices(output: Any, pool: bool = False) -> list[torch.Tensor]:
+    """A collection's output as matrices. With `pool`, each bag of a sequence becomes its sum."""
+    values = output.values()
+    if isinstance(values, torch.Tensor):
+        return [values]
+    return [_sums(jagged) if pool else jagged.values() for jagged in values]
+
+
+def _sums(jagged: JaggedTensor) -> torch.Tensor:
+    rows, lengths = jagged.values(), jagged.lengths()
+    bags = torch.repeat_interleave(lengths.long(), output_size=rows.shape[0])
+    return rows.new_zeros(len(lengths), rows.shape[1]).index_add(0, bags, rows)
 
 
 def _config(table: Table) -> Any:

@@ -12,7 +12,7 @@ from shardwise.spec.layout import Kernel, Layout, Placement, Sharding
 from shardwise.spec.model import Model
 from shardwise.spec.table import DataType, Optimizer, Pooling, Table
 
-#: FBGEMM's kernels read rows four values at a time.
+#: FBGEMM's kernels read rows four values at a time, or eight of int4.
 WIDTH_STEP = 4
 #: Some CUDA builds of FBGEMM fail, or silently return zeros, on wider shards.
 MAX_CUDA_WIDTH = 1024
@@ -79,8 +79,9 @@ def _shape_refusal(table: Table, layout: Layout, cluster: Cluster) -> str | None
         return f"its shards' widths add up to {sum(widths)}, not to its dim of {table.dim}"
     if len(widths) > 1 and not layout.sharding.splits_columns:
         return f"{layout.sharding} does not split columns"
-    if layout.kernel is not Kernel.DENSE and any(width % WIDTH_STEP for width in widths):
-        return f"FBGEMM needs each shard's width to be a multiple of {WIDTH_STEP}"
+    step = 2 * WIDTH_STEP if table.dtype is DataType.INT4 else WIDTH_STEP
+    if layout.kernel is not Kernel.DENSE and any(width % step for width in widths):
+        return f"FBGEMM needs each shard's width to be a multiple of {step}"
     if cluster.kind is DeviceKind.CUDA and max(widths) > MAX_CUDA_WIDTH:
         return f"shards wider than {MAX_CUDA_WIDTH} columns fail on some CUDA builds of FBGEMM"
     if cluster.kind is not DeviceKind.CUDA and has_empty_shard(table, layout.sharding, cluster):

@@ -1,0 +1,46 @@
+"""`shardwise run`."""
+
+from typing import Any
+
+import click
+
+from shardwise.cli.options import load_plan
+from shardwise.cli.output import emit, output_options
+from shardwise.cli.progress import progress
+from shardwise.common.runtime import require_runtime
+from shardwise.kernels.scaling import cap_plan_rows
+from shardwise.reports.trials import RunReport
+
+
+@click.command("run")
+@click.argument("path", metavar="PLAN")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    default=20,
+    metavar="N",
+    show_default=True,
+    help="Steps to time, after a few to warm up.",
+)
+@click.option(
+    "--max-rows",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Cut every table to at most N rows, to fit this machine.",
+)
+@click.option("--compile", is_flag=True, help="Run the model as one graph of torch.compile.")
+@output_options
+def command(path: str, steps: int, max_rows: int | None, compile: bool, **output: Any) -> None:
+    """Train a small DLRM under the saved PLAN, and print measured beside estimated step time.
+
+    Starts the plan's ranks on this machine, or joins those of torchrun.
+    """
+    plan = load_plan(path)
+    with progress("Running"):
+        require_runtime("shardwise run")
+        from shardwise.kernels.dlrm import train
+        from shardwise.kernels.launch import speaks_for_all
+
+        run = train(cap_plan_rows(plan, max_rows) if max_rows else plan, steps, compile=compile)
+    if speaks_for_all():
+        emit(RunReport(plan, run), **output)
