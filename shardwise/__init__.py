@@ -15,6 +15,7 @@ _EXPORTS = {
     "Plan": "spec.plan",
     "ShardwiseError": "common.errors",
     "Table": "spec.table",
+    "calibrate": "kernels.calibration",
     "clip_grad_norm_": "kernels.clip",
     "compare": "reports.comparison",
     "diff": "reports.difference",

@@ -23,6 +23,10 @@ class Calibration(Record):
     coefficients: dict[str, NonNegativeFloat]
     median_error: NonNegativeFloat
     p90_error: NonNegativeFloat
+    #: The median and the 90th percentile for each sort of case: kernels, collectives and steps.
+    errors: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = {}
+    #: How many cases of each sort were timed.
+    cases: dict[str, PositiveInt] = {}
 
 
 class Device(Record):

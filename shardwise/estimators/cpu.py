@@ -1,32 +1,132 @@
-"""Kernel times on CPUs."""
+"""FBGEMM's CPU kernels: a cost for each id, three levels of memory, and threads.
 
+The lookup runs on all of a rank's threads. In the backward pass only the sort does, unless the
+optimizer is row-wise Adagrad on an FP32 table of one feature. Threads and ranks wait for memory
+together once they ask for more than the host's bandwidth.
+"""
+
+import math
+
+from shardwise.common.units import KIB, MIB
+from shardwise.devices.detect import CORE_MEMORY_GB_S
 from shardwise.devices.device import Device
-from shardwise.estimators import accelerator
-from shardwise.estimators.work import Amount, Coefficients, Work
+from shardwise.estimators.cpu_defaults import MEASURED
+from shardwise.estimators.memory import FLOAT_BYTES
+from shardwise.estimators.residency import remembered_steps
+from shardwise.estimators.work import Terms, Work, output_values
+from shardwise.spec.layout import Kernel
+from shardwise.spec.model import Model
+from shardwise.spec.table import DataType, Optimizer
+
+#: Published (TorchRec).
+ROW_ALIGN_BYTES = 1
+#: Published (x86-64): a cache line, a page, and the memory that one line of a page table maps.
+_LINE_BYTES, _PAGE_BYTES, _MAPPED_BYTES = 64, 4 * KIB, 32 * KIB
+#: Assumed: a core's private cache.
+_CORE_CACHE_BYTES = MIB
+#: Assumed: the share of a rank's part of the shared cache that its tables keep.
+_CACHE_SHARE = 0.5
+#: Assumed: a step's outputs, and the distinct ids in a hash map, cost more beyond these sizes.
+_SPILL_BYTES, _MAP_IDS = 4 * MIB, 2000
 
 
 def defaults(device: Device, ranks_per_host: int) -> dict[str, float]:
-    """Assumed."""
-    return {
-        "step_ns": 500_000,
-        "launch_ns": 200_000,
-        "update_launch_ns": 200_000,
-        "collective_ns": 400_000,
-        "network_latency_ns": 50_000,
-        "table_ns": 10_000,
-        "copy_byte_ns": 0.15,
-        "link_byte_ns": 0.7,
-        "network_byte_ns": 1 / device.network_gb_s,
-        "host_byte_ns": 0.0,
-        "read_byte_ns": 0.15,
-        "cache_byte_ns": 0.03,
-        "update_byte_ns": 0.15,
-        "id_ns": 5.0,
-        "sort_id_ns": 30.0,
+    """A host's ranks share its network. Its latencies are assumed."""
+    return MEASURED | {
+        "network_byte_ns": ranks_per_host / device.network_gb_s,
+        "network_latency_ns": 50_000.0,
+        "peer_ns": 40_000.0,
     }
 
 
-def kernel_ns(
-    work: Work, c: Coefficients, device: Device, ranks_per_host: int
-) -> tuple[Amount, Amount]:
-    return accelerator.kernel_ns(work, c, device.cache_bytes / ranks_per_host, 64)
+class Kernels:
+    def __init__(self, device: Device, model: Model, world_size: int, ranks_per_host: int) -> None:
+        self._threads = (device.cores or ranks_per_host) / ranks_per_host
+        #: How many of a rank's threads the host's memory keeps busy.
+        self._streams = min(self._threads, device.memory_gb_s / ranks_per_host / CORE_MEMORY_GB_S)
+        cache_bytes = _CACHE_SHARE * device.cache_bytes / ranks_per_host
+        self._steps = remembered_steps(model, world_size, cache_bytes)
+        output_bytes = FLOAT_BYTES * output_values(model)
+        self._spill = output_bytes / (output_bytes + _SPILL_BYTES)
+        sequence_ids = sum(t.ids_per_sample for t in model.tables if not t.pooled)
+        self._map_depth = math.log2(1 + model.batch_size * sequence_ids / _MAP_IDS)
+
+    def terms(self, work: Work) -> tuple[Terms, Terms]:
+        traffic, size = work.traffic, work.row_bytes
+        table, each = traffic.table, 1 / self._threads
+        # A row that does not start on a line's edge may reach into one more.
+        lines = (size - math.gcd(size, _LINE_BYTES)) / _LINE_BYTES + 1
+        fresh = traffic.fresh(self._steps * traffic.all_ids)
+        pages = traffic.regions(_PAGE_BYTES / size)
+        shared = traffic.reads(_CORE_CACHE_BYTES / (lines * _LINE_BYTES))
+        ids, outputs = traffic.ids * each, traffic.outputs * (work.width * each)
+        style = "quant" if work.kernel is Kernel.QUANT else "pooled" if table.pooled else "sequence"
+        forward = {
+            "feature_ns": table.num_features,
+            "bag_ns": traffic.bags * each,
+            f"{style}_id_ns": ids,
+            f"{style}_{'half_' * (table.dtype.bits == 16)}value_ns": ids * work.width,
+            "cache_line_ns": shared * (lines * each),
+            "memory_line_ns": fresh * (lines / self._streams),
+            "page_ns": pages * each,
+            "page_table_ns": traffic.regions(_MAPPED_BYTES / size) * each,
+            "output_value_ns": outputs,
+            "spilled_value_ns": outputs * self._spill,
+        }
+        if not work.optimizer:
+            return forward, {}
+        if work.kernel is Kernel.DENSE:
+            return forward, self._dense_update(work, shared * lines)
+        return forward, self._fused_update(work, fresh, pages, lines)
+
+    def _dense_update(self, work: Work, lines: float) -> Terms:
+        """Gradients are scattered into a zeroed copy of the table, and every row is updated."""
+        traffic, each = work.traffic, 1 / self._threads
+        rule = "sgd" if work.optimizer is Optimizer.SGD else "adaptive"
+        return {
+            "dense_id_ns": traffic.ids,
+            "dense_gradient_value_ns": traffic.ids * work.width,
+            "dense_line_ns": lines,
+            "dense_spilled_bag_ns": traffic.bags * self._spill,
+            f"dense_{rule}_table_ns": 1,
+            f"dense_{rule}_value_ns": traffic.rows * work.width * each,
+        }
+
+    def _fused_update(self, work: Work, fresh: float, pages: float, lines: float) -> Terms:
+        traffic, table = work.traffic, work.traffic.table
+        ids, unique, width = traffic.ids, traffic.unique, work.width
+        rowwise = work.optimizer is Optimizer.ROWWISE_ADAGRAD
+        plain = table.pooled and table.num_features == 1 and table.dtype is DataType.FP32
+        vectorised = rowwise and plain
+        threads = self._threads if vectorised or not table.pooled else min(1, self._threads)
+        each = 1 / threads
+        #: The weights, and as many arrays of the same shape as the optimizer keeps.
+        arrays = 1 if rowwise else 1 + work.state_bytes / (width * FLOAT_BYTES)
+        rule = "vectorised" if vectorised else work.optimizer
+        terms = {
+            "update_row_ns": fresh * (arrays * each),
+            "update_line_ns": fresh * (lines * arrays / min(threads, self._streams)),
+            "update_page_ns": pages * (arrays * each),
+            f"{'adagrad' if rule is Optimizer.ADAM else rule}_value_ns": unique * (width * each),
+        }
+        if table.dtype.bits == 16:
+            terms["update_half_value_ns"] = unique * (width * each)
+        if not table.pooled:  # Gradients are summed in a hash map, on one thread.
+            return terms | {
+                "map_row_ns": unique,
+                "map_depth_ns": unique * self._map_depth,
+                "map_value_ns": unique * width,
+                "map_gradient_value_ns": ids * width,
+            }
+        repeats = 1 - traffic.all_unique / traffic.all_ids if traffic.all_ids else 0.0
+        return terms | {
+            "update_table_ns": 1,
+            "sort_id_ns": ids / self._threads,
+            "unique_row_ns": unique * each,
+            # Runs of equal ids that differ in length defeat the branch predictor.
+            "repeated_row_ns": unique * (repeats * each),
+            f"{'vectorised_' * vectorised}gradient_value_ns": ids * (width * each),
+            "spilled_gradient_ns": ids * (self._spill * each),
+            "spilled_gradient_value_ns": ids * (self._spill * width * each),
+            "gradient_output_value_ns": traffic.bags * (width * each),
+        }

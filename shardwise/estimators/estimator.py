@@ -1,21 +1,60 @@
 """Shardwise's cost model: kernels, collectives and memory, put together for one layout."""
 
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
-from shardwise.estimators import memory, skew
-from shardwise.estimators.collectives import Links
+from shardwise.estimators import kinds, memory
 from shardwise.estimators.cost import Charge, Cost, traits
-from shardwise.estimators.kinds import KINDS, coefficients
-from shardwise.estimators.work import Amount, Work
+from shardwise.estimators.routes import Route, route
+from shardwise.estimators.work import Amount, Coefficients, Traffic, Work, price_ns
 from shardwise.spec.layout import Kernel, Layout, Sharding
 from shardwise.spec.model import Model
 from shardwise.spec.table import Table
 
 PHASES = ("id_exchange", "lookup", "output_exchange", "gradient_exchange", "update", "all_reduce")
+
+#: The coefficients of TorchRec's own work around kernels and collectives. Only whole steps show it.
+STEP_COEFFICIENTS = (
+    *("step_ns", "exchange_ns", "sequence_exchange_ns", "replicas_ns"),
+    *("pooled_feature_ns", "sequence_feature_ns"),
+    *("send_id_ns", "send_bag_ns", "bucket_id_ns", "receive_id_ns", "receive_bag_ns"),
+    *("shard_copy_byte_ns", "sequence_copy_byte_ns"),
+    *("join_byte_ns", "join_strips_byte_ns", "join_blocks_byte_ns"),
+)
+
+_MS = 1e-6
+
+
+def launch_names(kernel: Kernel) -> tuple[str, str]:
+    """The coefficients for starting a kernel's lookup, and its backward pass."""
+    name = Kernel.FUSED if kernel.offloads else kernel
+    return f"{name}_launch_ns", f"{name}_update_launch_ns"
+
+
+class _Path(NamedTuple):
+    """What the tables of one sharding type have in common."""
+
+    route: Route
+    span: int
+    #: Into how many blocks the rows are cut, and how many ranks' batches each block serves.
+    blocks: int
+    senders: int
+    #: For each byte of a shard's output, and of a rank's, in each direction.
+    shard_copy_ns: float
+    join_ns: float
+
+
+class _Strip(NamedTuple):
+    """The shards of one column strip."""
+
+    #: By phase.
+    ms: tuple[Amount, ...]
+    items: dict[str, Amount]
+    host_bytes: Amount
 
 
 class Estimator:
@@ -25,110 +64,175 @@ class Estimator:
     phases: tuple[str, ...] = PHASES
     signature = staticmethod(traits)
 
-    def __init__(self, model: Model, cluster: Cluster) -> None:
-        self.model, self.cluster = model, cluster
-        self.links = Links(cluster)
-        self.base_items = memory.dense_items(model, cluster)
-        self.base_ms = np.array([0, self.links.c["step_ns"] / 1e6, 0, 0, 0, 0])
+    def __init__(self, model: Model, cluster: Cluster, trial: Coefficients | None = None) -> None:
+        """`trial` coefficients take the place of every device's, for a fit."""
+        self._trial = trial
+        self._model, self._cluster = model, cluster
+        self._kind, self._c = kinds.KINDS[cluster.kind], trial or kinds.slowest(cluster)
+        self._train = not model.inference
+        self._wire = 1.0 if model.wire_dtype == "fp32" else 0.5
+        self._devices: dict[Device, tuple[kinds.Kernels, Coefficients]] = {}
+        self._paths = {(s, p): self._path(s, p) for s in Sharding for p in (True, False)}
+        self._charges: dict[Hashable, tuple[Charge, ...]] = {}
+        #: The table last asked about, and what has been worked out for it.
+        self._table: Table | None = None
+        self._traffic: dict[tuple[int, int], Traffic] = {}
+        self.base_items = memory.dense_items(model, cluster.world_size)
+        self.base_ms = np.array(_by_phase(lookup=self._c["step_ns"]))
         self.host_pool_ranks = cluster.ranks_per_host
-        self._kind = KINDS[cluster.kind]
-        self._c: dict[Device, dict[str, float]] = {}
-        self._charges: dict[Any, tuple[Charge, ...]] = {}
+
+    def _path(self, sharding: Sharding, pooled: bool) -> _Path:
+        cluster, c = self._cluster, self._c
+        legs, span = route(sharding, pooled, self._train, cluster, c), sharding.span(cluster)
+        if sharding is Sharding.DATA_PARALLEL:
+            return _Path(legs, span, 1, 1, 0.0, c["join_byte_ns"])
+        join_ns = c["join_byte_ns"] + sharding.splits_columns * c["join_strips_byte_ns"]
+        join_ns += sharding.splits_rows * c["join_blocks_byte_ns"]
+        copy_ns = c["shard_copy_byte_ns"] if sharding is not Sharding.ROW_WISE else 0.0
+        copy_ns = copy_ns if pooled else c["sequence_copy_byte_ns"]
+        return _Path(legs, span, span, cluster.world_size, copy_ns, join_ns)
 
     def cost(self, table: Table, layout: Layout, device: Device) -> Cost:
         """As if every shard were on `device`."""
-        model, cluster, links, sharding = self.model, self.cluster, self.links, layout.sharding
-        world, local, g = cluster.world_size, cluster.ranks_per_host, links.c
-        if (c := self._c.get(device)) is None:
-            c = self._c[device] = coefficients(device, local)
-        span, replicated = sharding.span(cluster), sharding is Sharding.DATA_PARALLEL
-        blocks, senders = (1, 1) if replicated else (span, world)
-        bags = model.batch_size * table.bags
-        own_ids = bags * table.ids_per_bag
-        curve, draws, pooled = skew.curve_of(table), own_ids * senders, table.pooled
-        rows: Amount = -(-table.rows // blocks)
-        if blocks == 1:
-            ids, unique = draws, curve.distinct(draws)
-        else:
-            bounds = np.minimum(np.arange(blocks + 1.0) * rows, table.rows)
-            rows = np.diff(bounds)
-            ids, unique = skew.block_load(table, bounds, draws)
-        fetched = float(layout.kernel is Kernel.FUSED_UVM)
-        if layout.cache_fraction and draws:
-            missed = curve.missed_rows(layout.cache_fraction * table.rows, draws)
-            fetched = missed / curve.distinct(draws)
-        outputs = bags * senders if pooled else ids
-        optimizer = model.optimizer_of(table)
-        train, wire = bool(optimizer), 4 if model.wire_dtype == "fp32" else 2
-        id_bytes = memory.ID_BYTES + 4 * table.weighted
-        received = ids * id_bytes + bags * senders * memory.LENGTH_BYTES
-        if replicated:
-            rate = 0.0
-        elif not (pooled and sharding.splits_rows):
-            rate = links.all_to_all
-        elif sharding is Sharding.ROW_WISE:
-            rate = links.ring
-        else:
-            rate = links.host_ring * cluster.hosts + links.across_hosts
-        widths = layout.widths
-        count = len(widths)
-        kinds = sorted(set(widths))
-        ms = np.empty((len(kinds), span, 6))
-        items: dict[str, Any] = {}
-        host = np.empty((len(kinds), span), np.int64)
-        for i, width in enumerate(kinds):
-            work = Work(
-                table, layout.kernel, optimizer, curve, blocks, rows, ids, unique, outputs, width,
-                memory.row_bytes(table, width), memory.state_bytes(optimizer, width), fetched,
-            )  # fmt: skip
-            forward, update = self._kind.kernel_ns(work, c, device, local)
-            exchange = outputs / world * width * wire * rate
-            reduce = train * replicated * 2 * links.ring * rows * work.row_bytes / world
-            id_ns = 0 if replicated else received * (links.all_to_all / world + g["copy_byte_ns"])
-            times = (id_ns, forward + g["table_ns"], exchange, exchange * train, update, reduce)
-            for phase, ns in enumerate(times):
-                ms[i, :, phase] = ns / 1e6
-            stored, host[i] = memory.storage(work, layout.cache_fraction)
-            stored["buffers"] = memory.buffer_bytes(model, received, outputs * width * 4)
-            for name, size in stored.items():
-                if name not in items:
-                    items[name] = np.empty_like(host)
-                items[name][i] = size
-        pick = [kinds.index(width) for width in widths]
-        own_out = (bags if pooled else own_ids) * table.dim
-        own_in = own_ids * id_bytes * count + bags * blocks * count * memory.LENGTH_BYTES
-        copy = own_out * 4 * g["copy_byte_ns"] / 1e6
-        prepare = own_in * g["copy_byte_ns"] * (4 if blocks > 1 else 1) / 1e6
-        if replicated:
-            sent = train * 2 * (world - 1) * table.rows * memory.row_bytes(table, table.dim)
-            inter = sent * cluster.hosts / world if world > local else 0
-            intra = sent - inter
-        else:
-            each = own_in + own_out * wire * (1 + train)
-            intra, inter = each * (local - 1), each * (world - local)
-            if pooled:
-                intra += own_out * wire * (1 + train) * world * (blocks - 1)
+        model, c, widths = self._model, self._c, layout.widths
+        path = self._paths[layout.sharding, table.pooled]
+        traffic = self._traffic_of(table, path)
+        strips = {w: self._strip(traffic, layout, w, path, device) for w in dict.fromkeys(widths)}
+        # Every rank sends its batch to each strip, and joins the outputs that come back.
+        bags = len(widths) * traffic.bags / path.senders
+        ids = bags * table.ids_per_bag
+        output = (bags if table.pooled else ids) / len(widths) * table.dim * memory.FLOAT_BYTES
+        sent = memory.batch_bytes(table, ids, bags * path.blocks)
+        feature_ns = c["pooled_feature_ns" if table.pooled else "sequence_feature_ns"]
+        send_ns = table.num_features * len(widths) * feature_ns
+        if layout.sharding is not Sharding.DATA_PARALLEL:
+            send_ns += ids * (c["send_id_ns"] + layout.sharding.splits_rows * c["bucket_id_ns"])
+            send_ns += bags * path.blocks * c["send_bag_ns"]
+        join_ns = output * path.join_ns
+        common_ms = np.array([send_ns, 0, join_ns, join_ns * self._train, 0, 0]) * _MS
+        # What all shards together hold, for each leg of the route.
+        outputs = output * self._wire * path.senders * (path.blocks if table.pooled else 1)
+        replicas = path.span * table.rows * table.dim * memory.FLOAT_BYTES
+        legs = list(zip(path.route, (sent * path.senders, outputs, outputs, replicas), strict=True))
+        shard_ms, items, host_bytes = _arrays(strips, widths, path.span)
         return Cost(
-            ms.take(pick, 0).reshape(-1, 6),
-            {name: sizes.take(pick, 0).ravel() for name, sizes in items.items()},
-            host.take(pick, 0).ravel(),
-            np.array([prepare, 0, copy, copy * train, 0, 0]),
-            int(memory.buffer_bytes(model, own_in, own_out * 4)),
-            self._charges_of(table, layout, train),
-            int(intra),
-            int(inter),
+            shard_ms,
+            items,
+            host_bytes,
+            common_ms,
+            memory.rank_buffer_bytes(sent, output, model),
+            self._charges_of(table, layout, path.route),
+            round(sum([leg.intra * size for leg, size in legs])),
+            round(sum([leg.inter * size for leg, size in legs])),
         )
 
-    def _charges_of(self, table: Table, layout: Layout, train: bool) -> tuple[Charge, ...]:
-        key = (table.module, table.pooled, layout.sharding, layout.kernel)
-        if key not in self._charges:
-            c, latency = self.links.c, self.links.latency / 1e6 * (self.cluster.world_size > 1)
-            name = f"{table.module}/{'pooled' if table.pooled else 'sequence'}/{layout.sharding}"
-            if layout.sharding is Sharding.DATA_PARALLEL:
-                fixed = (0.0, 0.0, 0.0, 0.0, 0.0, latency * train)
-            else:
-                hops = latency * (2 if layout.sharding.two_level else 1)
-                fixed = (3 * latency, 0.0, hops, hops * train, 0.0, 0.0)
-            launch = (0.0, c["launch_ns"] / 1e6, 0.0, 0.0, train * c["update_launch_ns"] / 1e6, 0.0)
-            self._charges[key] = (Charge(name, fixed), Charge(f"{name}/{layout.kernel}", launch))
-        return self._charges[key]
+    def _traffic_of(self, table: Table, path: _Path) -> Traffic:
+        if table is not self._table:
+            self._table, self._traffic = table, {}
+        key = path.senders, path.blocks
+        if key not in self._traffic:
+            self._traffic[key] = Traffic(table, self._model.batch_size * path.senders, path.blocks)
+        return self._traffic[key]
+
+    def _on(self, device: Device) -> tuple[kinds.Kernels, Coefficients]:
+        if (known := self._devices.get(device)) is None:
+            world_size, local = self._cluster.world_size, self._cluster.ranks_per_host
+            kernels = self._kind.Kernels(device, self._model, world_size, local)
+            known = self._devices[device] = (
+                kernels,
+                self._trial or kinds.coefficients(device, local),
+            )
+        return known
+
+    def _strip(
+        self, traffic: Traffic, layout: Layout, width: int, path: _Path, device: Device
+    ) -> _Strip:
+        model, table, legs = self._model, traffic.table, path.route
+        work = shard_work(traffic, layout, width, model, self._kind)
+        kernels, c = self._on(device)
+        lookup, update = kernels.terms(work)
+        received = memory.batch_bytes(table, traffic.ids, traffic.bags)
+        output = traffic.outputs * (width * memory.FLOAT_BYTES)
+        receive_ns = received * legs.ids.byte_ns
+        if layout.sharding is not Sharding.DATA_PARALLEL:
+            receive_ns += traffic.ids * c["receive_id_ns"] + traffic.bags * c["receive_bag_ns"]
+        back_ns = legs.gradients.byte_ns * self._wire + path.shard_copy_ns * self._train
+        ms = (
+            receive_ns * _MS,
+            price_ns(lookup, c) * _MS,
+            output * ((legs.outputs.byte_ns * self._wire + path.shard_copy_ns) * _MS),
+            output * (back_ns * _MS),
+            price_ns(update, c) * _MS,
+            traffic.rows * (width * memory.FLOAT_BYTES * legs.all_reduce.byte_ns * _MS),
+        )
+        items, host_bytes = memory.storage(work)
+        items["buffers"] = memory.id_buffer_bytes(traffic, model)
+        items["buffers"] += memory.shard_output_bytes(output, model)
+        return _Strip(ms, items, host_bytes)
+
+    def _charges_of(self, table: Table, layout: Layout, legs: Route) -> tuple[Charge, ...]:
+        """One for the sharding type's collectives, and one for the table's kernel."""
+        sharding = layout.sharding
+        # Sequence shards of different widths cannot travel together.
+        width = layout.widths[0] if sharding.splits_columns and not table.pooled else None
+        exchange = (table.module, table.pooled, table.weighted, sharding, width)
+        batch = (layout.kernel, table.pooling, table.dtype, self._model.optimizer_of(table))
+        if (exchange, batch) not in self._charges:
+            c, (forward, backward) = self._c, launch_names(layout.kernel)
+            own_ns = c["replicas_ns" if sharding is Sharding.DATA_PARALLEL else "exchange_ns"]
+            own_ns += 0.0 if table.pooled else c["sequence_exchange_ns"]
+            exchange_ms = _by_phase(
+                id_exchange=legs.ids.latency_ns + own_ns,
+                output_exchange=legs.outputs.latency_ns,
+                gradient_exchange=legs.gradients.latency_ns,
+                all_reduce=legs.all_reduce.latency_ns,
+            )
+            launch_ms = _by_phase(lookup=c[forward], update=c[backward] if self._train else 0.0)
+            self._charges[exchange, batch] = (
+                Charge(repr(exchange), exchange_ms),
+                Charge(repr(exchange + batch), launch_ms),
+            )
+        return self._charges[exchange, batch]
+
+
+def shard_work(
+    traffic: Traffic, layout: Layout, width: int, model: Model, kind: kinds.Kind
+) -> Work:
+    optimizer = model.optimizer_of(traffic.table)
+    row = memory.row_bytes(traffic.table, width, kind.ROW_ALIGN_BYTES)
+    state = memory.state_bytes(optimizer, width)
+    return Work(traffic, layout.kernel, optimizer, width, row, state, layout.cache_fraction)
+
+
+def _by_phase(**ns: float) -> tuple[float, ...]:
+    return tuple(ns.get(phase, 0.0) * _MS for phase in PHASES)
+
+
+def _arrays(strips: dict[int, _Strip], widths: Sequence[int], span: int) -> tuple[Any, ...]:
+    """Every shard's times, items and host bytes, from those of each width's strip."""
+    names = list(strips[widths[0]].items)
+    ms = _stack([strip.ms for strip in strips.values()], np.float64, span)
+    sizes = _stack([(*s.items.values(), s.host_bytes) for s in strips.values()], np.int64, span)
+    shards = len(widths) * span
+    if ms.size == len(PHASES):  # All shards are alike: one row, seen many times.
+        ms, sizes = (np.ndarray((shards, a.size), a.dtype, a, 0, (0, 8)) for a in (ms, sizes))
+    else:
+        order = [list(strips).index(width) for width in widths]
+        ms, sizes = (_spread(a.take(order, 0), span).reshape(shards, -1) for a in (ms, sizes))
+    *items, host_bytes = sizes.T
+    return ms, dict(zip(names, items, strict=True)), host_bytes
+
+
+def _stack(rows: list[tuple[Amount, ...]], dtype: Any, span: int) -> Any:
+    """Strips by blocks by columns. Blocks that are all alike are given once."""
+    if not isinstance(rows[0][0], np.ndarray):
+        return np.array(rows, dtype)[:, None]
+    stacked = np.empty((len(rows), span, len(rows[0])), dtype)
+    for strip, row in zip(stacked, rows, strict=True):
+        for column, amount in enumerate(row):
+            strip[:, column] = amount
+    return stacked
+
+
+def _spread(stacked: Any, span: int) -> Any:
+    return stacked if stacked.shape[1] == span else stacked.repeat(span, axis=1)

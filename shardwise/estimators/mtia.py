@@ -1,15 +1,38 @@
-"""Kernel times on mtia devices."""
+"""MTIA-like devices: a large SRAM over LPDDR or HBM.
+
+Unlike a GPU's L2, the SRAM keeps hot rows from one step to the next, and all tables compete for
+it. Where the device has no link of its own, collectives cross PCIe.
+"""
 
 from shardwise.devices.device import Device
 from shardwise.estimators import accelerator
-from shardwise.estimators.work import Amount, Coefficients, Work
+from shardwise.estimators.residency import remembered_steps
+from shardwise.estimators.work import Terms, Work
+from shardwise.spec.model import Model
+
+#: Published (TorchRec).
+ROW_ALIGN_BYTES = 1
+#: Assumed: one burst of LPDDR5 or HBM.
+_BURST_BYTES = 64
+#: Assumed: the dense layers' weights and activations take the rest of the SRAM.
+_SRAM_SHARE = 0.5
 
 
 def defaults(device: Device, ranks_per_host: int) -> dict[str, float]:
     return accelerator.defaults(device)
 
 
-def kernel_ns(
-    work: Work, c: Coefficients, device: Device, ranks_per_host: int
-) -> tuple[Amount, Amount]:
-    return accelerator.kernel_ns(work, c, device.cache_bytes / 2, 64)
+class Kernels:
+    def __init__(self, device: Device, model: Model, world_size: int, ranks_per_host: int) -> None:
+        self._sram_bytes = _SRAM_SHARE * device.cache_bytes
+        self._steps = remembered_steps(model, world_size, self._sram_bytes)
+
+    def terms(self, work: Work) -> tuple[Terms, Terms]:
+        traffic, row = work.traffic, accelerator.padded(work.row_bytes, _BURST_BYTES)
+        fresh = traffic.fresh(self._steps * traffic.all_ids)
+        # Rows that the SRAM has not kept, and repeats that drop out of it within the step.
+        reads = fresh + (traffic.reads(self._sram_bytes / row) - traffic.unique)
+        lookup = accelerator.lookup_terms(work, reads, row, _BURST_BYTES)
+        if not work.optimizer:
+            return lookup, {}
+        return lookup, accelerator.update_terms(work, fresh, _BURST_BYTES, self._sram_bytes)

@@ -18,7 +18,7 @@ from shardwise.spec.table import Table
 _HEAD_ROWS = 16
 _STEP_GROWTH = 1.25
 #: Numbers of draws at which `distinct` is tabulated, to be inverted.
-_DRAWS = np.geomspace(1, 1e16, 107)
+_DRAWS = np.geomspace(1, 1e15, 76)
 #: A prime. Multiplying by it, modulo the rows, scatters the hot rows of a hashed table.
 _SCATTER = 2_654_435_761
 
@@ -37,10 +37,10 @@ class Curve:
     def distinct(self, draws: float) -> float:
         """Expected distinct rows among `draws` ids."""
         if self.uniform:
-            return -self.rows * math.expm1(-draws / self.rows)
+            return spread(draws, self.rows)
         return -float(self._counts @ np.expm1(-draws * self._chances))
 
-    def distinct_below(self, draws: float, bounds: Floats) -> Floats:
+    def distinct_below(self, draws: float, bounds: Ints) -> Floats:
         """The same, counting only the hottest `bounds` rows."""
         running = np.cumsum(-self._counts * np.expm1(-draws * self._chances))
         return np.interp(bounds, self.edges, np.append(0.0, running))
@@ -52,21 +52,26 @@ class Curve:
         sizes, rates, _ = self._lru
         return _between(cached_rows, sizes, rates)
 
-    def missed_rows(self, cached_rows: float, draws: float) -> float:
-        """Distinct rows among `draws` ids that a warm LRU cache does not hold beforehand."""
-        if self.uniform:
-            return self.distinct(draws) * self.miss_rate(cached_rows)
+    def remembered(self, cached_rows: float) -> float:
+        """How many of the latest ids have their rows in a warm LRU cache."""
         sizes, _, windows = self._lru
-        window = _between(cached_rows, sizes, windows)
-        return max(0.0, self.distinct(window + draws) - self.distinct(window))
+        return _between(cached_rows, sizes, windows)
+
+    def distinct_each(self, draws: Floats) -> Floats:
+        return -np.expm1(-np.outer(draws, self._chances)) @ self._counts
 
     @cached_property
     def _lru(self) -> tuple[list[float], list[float], list[float]]:
         """Cache sizes, with the miss rate of each and the number of draws that it remembers."""
         windows = np.append(0.0, _DRAWS)
-        seen = -np.expm1(-np.outer(windows, self._chances))
-        rates = (1 - seen) @ np.diff(self.shares)
-        return (seen @ self._counts).tolist(), rates.tolist(), windows.tolist()
+        unseen = np.exp(-np.outer(windows, self._chances))
+        sizes, rates = self.rows - unseen @ self._counts, unseen @ np.diff(self.shares)
+        return sizes.tolist(), rates.tolist(), windows.tolist()
+
+
+def spread(draws: float, places: float) -> float:
+    """How many of `places` equally likely ones are hit by `draws`."""
+    return -places * math.expm1(-draws / places)
 
 
 def _between(x: float, xs: list[float], ys: list[float]) -> float:
@@ -113,7 +118,7 @@ def is_even(table: Table) -> bool:
     return not table.row_load and curve_of(table).uniform
 
 
-def block_load(table: Table, bounds: Floats, draws: float) -> tuple[Floats, Floats]:
+def block_load(table: Table, bounds: Ints, draws: float) -> tuple[Floats, Floats]:
     """Of `draws` ids, how many fall between each pair of row `bounds`, and on how many rows."""
     curve, sizes = curve_of(table), np.diff(bounds) / table.rows
     in_order = not (table.hashed or curve.uniform)

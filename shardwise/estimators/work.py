@@ -3,37 +3,94 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardwise.estimators.skew import Curve
+import numpy as np
+
+from shardwise.estimators import skew
 from shardwise.spec.layout import Kernel
+from shardwise.spec.model import Model
 from shardwise.spec.table import Optimizer, Table
 
 #: A float, or an array with one value for each block of rows. Estimators only add and multiply.
 Amount = Any
-#: Nanoseconds for each unit of work, by name. Every estimate is linear in them.
+#: Units of work, under the name of the coefficient that prices them.
+Terms = dict[str, Amount]
+#: Nanoseconds for a unit of work, by name. Every estimated time is linear in them.
 Coefficients = Mapping[str, float]
+
+#: Each has a coefficient for its latency, `NAME_ns`, and one for its bytes, `NAME_byte_ns`.
+COLLECTIVES = ("all_to_all", "reduce_scatter", "all_gather", "all_reduce")
+
+
+def price_ns(terms: Terms, coefficients: Coefficients) -> Amount:
+    total = 0.0
+    for name, amount in terms.items():
+        total = total + coefficients[name] * amount
+    return total
+
+
+class Traffic:
+    """The ids that reach a table in a step, and how they fall on its blocks of rows."""
+
+    def __init__(self, table: Table, samples: int, blocks: int = 1) -> None:
+        self.table, self.blocks = table, blocks
+        self.curve = skew.curve_of(table)
+        #: Every block sees every bag, though maybe none of its ids.
+        self.bags = samples * table.bags
+        self.all_ids = self.bags * table.ids_per_bag
+        self.all_unique = self.curve.distinct(self.all_ids)
+        block = -(-table.rows // blocks)
+        self.rows: Amount = block
+        self.ids: Amount = self.all_ids / blocks
+        #: Distinct rows among the ids.
+        self.unique: Amount = self.all_unique / blocks
+        if blocks > 1 and (table.rows % blocks or not skew.is_even(table)):
+            bounds = np.minimum(np.arange(blocks + 1) * block, table.rows)
+            self.rows = bounds[1:] - bounds[:-1]
+            if skew.is_even(table):
+                shares = self.rows / table.rows
+                self.ids, self.unique = self.all_ids * shares, self.all_unique * shares
+            else:
+                self.ids, self.unique = skew.block_load(table, bounds, self.all_ids)
+        #: Rows of output: one for each bag, or for each id of a sequence table.
+        self.outputs: Amount = self.bags if table.pooled else self.ids
+
+    def reads(self, cached_rows: float) -> Amount:
+        """Rows read from behind a cache that starts cold, and that each block has to itself."""
+        rate = self.curve.miss_rate(cached_rows * self.blocks)
+        return self.unique * (1 - rate) + self.ids * rate
+
+    def fresh(self, remembered_ids: float) -> Amount:
+        """Distinct rows that were not among the table's last `remembered_ids`."""
+        distinct = self.curve.distinct
+        new = distinct(remembered_ids + self.all_ids) - distinct(remembered_ids)
+        return self._as_unique(new)
+
+    def regions(self, rows_each: float) -> Amount:
+        """How many runs of `rows_each` consecutive rows, such as pages, the ids touch."""
+        if rows_each <= 1:
+            return self.unique
+        if self.table.hashed:
+            return self._as_unique(skew.spread(self.all_unique, self.table.rows / rows_each))
+        return self._as_unique(self.curve.distinct(self.all_ids * rows_each) / rows_each)
+
+    def _as_unique(self, count: float) -> Amount:
+        """A count for the whole table, shared among the blocks as its distinct rows are."""
+        return self.unique * (count / self.all_unique if count > 0 else 0.0)
 
 
 class Work(NamedTuple):
-    table: Table
+    traffic: Traffic
     kernel: Kernel
     #: None in inference.
     optimizer: Optimizer | None
-    curve: Curve
-    #: How many blocks of rows the table is cut into.
-    blocks: int
-    rows: Amount
-    ids: Amount
-    #: Distinct rows among the ids.
-    unique: Amount
-    #: Rows of output: one for each bag, or for each id of a sequence table.
-    outputs: Amount
     width: int
     row_bytes: int
     #: Optimizer state of one row.
     state_bytes: int
-    #: The share of `unique` that crosses the host link.
-    fetched: float = 0.0
+    cache_fraction: float | None = None
 
-    def miss_rate(self, cache_bytes: float, row_bytes: float) -> float:
-        """The share of ids that miss a cache which this shard has to itself."""
-        return self.curve.miss_rate(self.blocks * cache_bytes / row_bytes)
+
+def output_values(model: Model) -> float:
+    """How many values the tables return for one rank's batch."""
+    rows = ((t.bags if t.pooled else t.ids_per_sample) * t.dim for t in model.tables)
+    return model.batch_size * sum(rows)

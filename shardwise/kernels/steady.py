@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 
 import psutil
@@ -13,8 +14,9 @@ from shardwise.kernels.launch import host_cores, rank_device, under_torchrun
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
+@functools.cache
 def steady_rank() -> None:
-    """Call once in a rank that Shardwise owns. What the system does not offer is left out."""
+    """For a rank that Shardwise owns. What the system does not offer is left out."""
     if rank_device().type != "cpu":
         return
     # Whether glibc hands a step's buffers back turns on the order of past allocations. When it

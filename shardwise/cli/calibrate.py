@@ -1,0 +1,95 @@
+"""`shardwise calibrate`."""
+
+import click
+
+from shardwise.cli.options import naming_flags
+from shardwise.cli.progress import progress
+from shardwise.common.files import check_writable
+from shardwise.devices.catalogue import save_device
+from shardwise.devices.device import Calibration
+from shardwise.kernels.calibration import calibrate
+from shardwise.reports.document import Grid, Section
+from shardwise.reports.terminal import print_sections
+from shardwise.reports.text import printable
+
+
+@click.command()
+@click.option(
+    "--device",
+    metavar="NAME|FILE",
+    help="The device that this machine has.  [default: detected]",
+)
+@click.option(
+    "--world-size",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Ranks to time together.  [default: every GPU, or 2 on a CPU]",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(1, 3600),
+    default=120,
+    metavar="N",
+    help="About how long to take.  [default: 120]",
+)
+@click.option(
+    "--backend",
+    type=click.Choice(["fbgemm", "torch"]),
+    help="Whose kernels to time.  [default: FBGEMM's, if it is installed]",
+)
+@click.option(
+    "--torch-device",
+    metavar="NAME",
+    help="Time kernels alone on this torch device, such as xpu or mps.",
+)
+@click.option(
+    "-o",
+    "--output",
+    default="calibrated.yaml",
+    metavar="FILE",
+    help="The device file to write, .yaml or .json.  [default: calibrated.yaml]",
+)
+def command(
+    device: str | None,
+    world_size: int | None,
+    seconds: float,
+    backend: str | None,
+    torch_device: str | None,
+    output: str,
+) -> None:
+    """Time this machine's kernels and collectives, and write a device file for --device.
+
+    Leave the machine otherwise idle. Under torchrun, the network between hosts is timed too.
+    """
+    check_writable(output)
+    with progress("Calibrating") as tell, naming_flags():
+        measured = calibrate(
+            device,
+            world_size,
+            seconds=seconds,
+            backend=backend,
+            torch_device=torch_device,
+            progress=tell,
+        )
+    from shardwise.kernels.launch import speaks_for_all
+
+    if speaks_for_all() and measured.calibration:
+        save_device(measured, output)
+        print_sections([_summary(measured.name, measured.calibration)])
+        click.echo(f"Wrote {printable(output)}. Pass it to --device.", err=True)
+
+
+def _summary(name: str, fit: Calibration) -> Section:
+    rows = [
+        [sort, f"{fit.cases[sort]:,}", f"{median:.0%}", f"{p90:.0%}"]
+        for sort, (median, p90) in fit.errors.items()
+    ]
+    notes = ["Errors are those of the quarter of the cases that was left out of the fit."]
+    if missing := [sort for sort in ("collectives", "steps") if sort not in fit.errors]:
+        notes.append(f"Not timed, so left at the defaults: {' and '.join(missing)}.")
+    return Section(
+        f"Calibration of {name}",
+        facts=[("hardware", fit.hardware), ("kernels", fit.backend)],
+        grid=Grid(["timed", "cases", "median error", "90th percentile"], "<>>>", rows),
+        sentences=notes,
+    )

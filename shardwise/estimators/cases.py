@@ -1,0 +1,120 @@
+"""Random tables and models for calibration to time. None of them is a real model."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from shardwise.common.units import MIB
+from shardwise.spec.layout import Kernel
+from shardwise.spec.model import Model
+from shardwise.spec.table import DataType, Optimizer, Pooling, Table
+
+Choice = TypeVar("Choice")
+
+_DIMS = (4, 8, 16, 16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 512)
+_TRAINERS = (Optimizer.SGD, Optimizer.ADAGRAD, Optimizer.ROWWISE_ADAGRAD)
+#: What one step may read, and the size of its output, at `scale` 1. They keep a case short.
+_MAX_READ_BYTES = 96 * MIB
+_MAX_OUTPUT_BYTES = 16 * MIB
+_MAX_IDS = 300_000
+
+
+class KernelCase(NamedTuple):
+    """A model's tables, whole, batched in one kernel."""
+
+    model: Model
+    kernel: Kernel
+
+
+def pick(rng: np.random.Generator, choices: Sequence[Choice]) -> Choice:
+    return choices[rng.integers(len(choices))]
+
+
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
+def kernel_case(rng: np.random.Generator, table_bytes: int, scale: int = 1) -> KernelCase:
+    """One kernel's worth of tables, of `table_bytes` at most. `scale` multiplies the batch."""
+    kernel = pick(rng, [Kernel.FUSED] * 8 + [Kernel.DENSE, Kernel.QUANT])
+    dtype, pooling = DataType.FP32, Pooling.SUM
+    if kernel is Kernel.QUANT:
+        dtype = pick(rng, [DataType.INT8, DataType.INT4])
+    elif kernel is Kernel.FUSED:
+        dtype = pick(rng, [DataType.FP32] * 5 + [DataType.FP16])
+        pooling = pick(rng, [Pooling.SUM] * 7 + [Pooling.MEAN, Pooling.NONE])
+    dense = kernel is Kernel.DENSE
+    model = random_model(
+        rng,
+        pick(rng, [1, 1, 2, 4, 8, 16]),
+        table_bytes // 32 if dense else table_bytes,
+        scale,
+        dtype=dtype,
+        pooling=pooling,
+        optimizer=pick(rng, _TRAINERS[:2] if dense else _TRAINERS),
+    )
+    return KernelCase(model, kernel)
+
+
+def step_model(rng: np.random.Generator, table_bytes: int, scale: int = 1) -> Model:
+    """A model to shard."""
+    return random_model(
+        rng,
+        round(log_uniform(rng, 2, 48)),
+        table_bytes,
+        scale,
+        dtype=DataType.FP32,
+        pooling=pick(rng, [Pooling.SUM] * 7 + [Pooling.NONE]),
+        optimizer=pick(rng, _TRAINERS),
+    )
+
+
+def random_model(
+    rng: np.random.Generator,
+    count: int,
+    table_bytes: int,
+    scale: int,
+    *,
+    dtype: DataType,
+    pooling: Pooling,
+    optimizer: Optimizer,
+) -> Model:
+    """`count` tables. Shapes are drawn until a step is short enough to be timed often."""
+    while True:
+        batch_size = 2 ** int(rng.integers(7, 14))
+        largest = log_uniform(rng, table_bytes / 256, table_bytes * 8) / count
+        largest = min(largest, table_bytes / count)
+        alike = pooling is Pooling.NONE or rng.random() < 0.5
+        common_dim, longest = pick(rng, _DIMS), pick(rng, [1, 8, 30, 100])
+        skewed = rng.random() < 0.5
+        tables = []
+        for index in range(count):
+            dim = common_dim if alike else pick(rng, _DIMS)
+            size = largest / (log_uniform(rng, 1, 10_000) if index and rng.random() < 0.5 else 1)
+            table = Table(
+                name=f"t{index}",
+                rows=max(4, int(size / dim / 4)),
+                dim=max(dim, 8) // 8 * 8 if dtype.quantized else dim,
+                pooling_factor=round(log_uniform(rng, 1, longest)),
+                num_features=pick(rng, [1] * 7 + [2]),
+                pooling=pooling,
+                dtype=dtype,
+                zipf=round(rng.uniform(0.6, 1.4), 2) if skewed else None,
+                hashed=skewed and rng.random() < 0.5,
+            )
+            tables.append(table)
+        ids = batch_size * sum(t.ids_per_sample for t in tables)
+        read = 4 * batch_size * sum(t.dim * t.ids_per_sample for t in tables)
+        output = 4 * batch_size * sum(t.dim * t.bags for t in tables)
+        if pooling is Pooling.NONE:
+            ids, output = ids * 10, read
+        if ids <= _MAX_IDS and read <= _MAX_READ_BYTES and output <= _MAX_OUTPUT_BYTES:
+            return Model(
+                name="synthetic",
+                tables=tuple(tables),
+                batch_size=batch_size * scale,
+                optimizer=optimizer,
+                inference=dtype.quantized,
+            )

@@ -1,0 +1,102 @@
+"""Fitting coefficients to measured times, which are linear in them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.devices.device import Device
+from shardwise.estimators.cases import KernelCase
+from shardwise.estimators.cost import Floats
+from shardwise.estimators.estimator import launch_names, shard_work
+from shardwise.estimators.kinds import KINDS
+from shardwise.estimators.work import Coefficients, Terms, Traffic, price_ns
+from shardwise.spec.layout import Layout, Sharding
+
+#: Assumed: log errors up to this are noise, and count squared. Larger ones count as they are.
+_NOISE = 0.15
+#: Assumed: how hard a coefficient is pulled to its default, beside one measurement's pull of 1.
+_PULL = 0.02
+_PASSES, _SWEEPS = 6, 150
+
+
+class Observation(NamedTuple):
+    """A measured time, which the model takes to be `fixed_ns` plus the price of `terms`."""
+
+    terms: Terms
+    measured_ns: float
+    fixed_ns: float = 0.0
+
+    def predicted_ns(self, c: Coefficients) -> float:
+        return self.fixed_ns + price_ns(self.terms, c)
+
+
+class Errors(NamedTuple):
+    """Of estimates, as shares of the measured times."""
+
+    median: float
+    p90: float
+
+    @classmethod
+    def of(cls, predicted: Iterable[float], measured: Iterable[float]) -> "Errors":
+        errors = np.abs(np.array(list(predicted)) / np.array(list(measured)) - 1)
+        return cls(*np.quantile(errors, [0.5, 0.9]).tolist())
+
+
+def kernel_terms(case: KernelCase, device: Device, ranks_per_host: int) -> tuple[Terms, Terms]:
+    """The work of a kernel's lookup and of its backward pass, on one of a host's ranks."""
+    model, kind = case.model, KINDS[device.kind]
+    kernels = kind.Kernels(device, model, 1, ranks_per_host)
+    lookup, update = (Counter({name: 1}) for name in launch_names(case.kernel))
+    for table in model.tables:
+        layout = Layout(Sharding.TABLE_WISE, case.kernel, (table.dim,))
+        work = shard_work(Traffic(table, model.batch_size), layout, table.dim, model, kind)
+        for total, terms in zip((lookup, update), kernels.terms(work), strict=True):
+            total.update(terms)
+    return dict(lookup), {} if model.inference else dict(update)
+
+
+def linearised(
+    predict_ns: Callable[[Coefficients], float],
+    measured_ns: float,
+    c: Coefficients,
+    names: Iterable[str],
+) -> Observation:
+    """For a time that takes maxima, as a step does: its slopes at `c` along `names`."""
+    at, terms = predict_ns(c), {}
+    for name in names:
+        nudge = 0.01 * c[name] or 1e-3
+        if slope := (predict_ns({**c, name: c[name] + nudge}) - at) / nudge:
+            terms[name] = slope
+    return Observation(terms, measured_ns, at - price_ns(terms, c))
+
+
+def fit(observations: Sequence[Observation], prior: Coefficients) -> dict[str, float]:
+    """The coefficients that the observations bear on, none of them negative.
+
+    Minimises a robust loss on log(predicted / measured) by reweighted least squares. Where the
+    observations cannot tell two coefficients apart, both stay near `prior`, scaled as a whole.
+    """
+    names = sorted({name for o in observations for name, amount in o.terms.items() if amount})
+    amounts = np.array([[o.terms.get(name, 0.0) for name in names] for o in observations])
+    measured, fixed = np.array([(o.measured_ns, o.fixed_ns) for o in observations]).T
+    start = np.array([prior[name] for name in names])
+    start *= np.median(measured / (fixed + amounts @ start))
+    pull = np.divide(_PULL, start**2, out=np.zeros_like(start), where=start > 0)
+    found, predicted = start.copy(), measured
+    for _ in range(_PASSES):
+        error = np.log(measured / predicted)
+        weights = np.sqrt(_NOISE / np.maximum(np.abs(error), _NOISE))
+        slopes = amounts * (weights / predicted)[:, None]
+        targets = (1 + error - fixed / predicted) * weights
+        _descend(slopes.T @ slopes + np.diag(pull), slopes.T @ targets + pull * start, found)
+        predicted = np.maximum(fixed + amounts @ found, measured / 10)
+    return {name: float(f"{value:.3g}") for name, value in zip(names, found, strict=True)}
+
+
+def _descend(gram: Floats, moments: Floats, x: Floats) -> None:
+    """Non-negative least squares from its normal equations, one coordinate at a time, in place."""
+    for _ in range(_SWEEPS):
+        for i, row in enumerate(gram):
+            x[i] = max(0.0, x[i] + (moments[i] - row @ x) / row[i])
