@@ -1,5 +1,6 @@
 """Strategies and saved plans side by side, over one or several clusters."""
 
+import importlib
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardwise import api
+from shardwise.common.deadline import Overdue, deadline
 from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, suggest
 from shardwise.common.runtime import has_runtime, require_runtime
 from shardwise.common.units import format_bytes
 from shardwise.devices.cluster import Cluster
 from shardwise.kernels.scaling import cap_plan_rows, cap_rows
-from shardwise.planner.budget import Progress
+from shardwise.planner.budget import Budget, Progress
 from shardwise.planner.costing import overflow
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section
@@ -23,7 +25,9 @@ from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
-TORCHREC_TIME_LIMIT_S = 30.0
+TORCHREC_TIME_LIMIT_S = 20.0
+#: It looks at the clock only between proposals. At this many times the limit it is interrupted.
+TORCHREC_OVERRUN = 2
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ def compare(
     `max_rows` shortens the tables first, so that they fit. `time_limit` is each search's seconds.
     """
     tell = progress or (lambda _: None)
+    Budget(time_limit)  # Refuses a bad limit before any work.
     names = _strategy_names(strategies)
     saved = [_saved(name, plan, model, max_rows) for name, plan in (plans or {}).items()]
     if max_rows:
@@ -96,30 +101,42 @@ def _strategy_names(strategies: str | Iterable[str] | None) -> list[str]:
 def _planned(
     strategy: str, model: Model, cluster: Cluster, time_limit: float | None, tell: Progress
 ) -> Entry:
-    theirs = strategy == "torchrec"
-    if theirs and not has_runtime():
-        return Entry(strategy, cluster, reason="TorchRec is not installed.")
     stage = f"{strategy} on {cluster.describe()}"
     tell(stage)
-    try:
-        if theirs:
-            require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
-            time_limit = TORCHREC_TIME_LIMIT_S if time_limit is None else time_limit
+
+    def search(limit_s: float | None) -> Entry:
         start = time.perf_counter()
         plan = api.plan(
             model,
             cluster,
             strategy=strategy,
-            time_limit=time_limit,
+            time_limit=limit_s,
             progress=lambda news: tell(f"{stage}: {news}"),
         )
+        planning_s = time.perf_counter() - start
+        return Entry(strategy, cluster, plan, _fault(plan), planning_s)
+
+    if strategy != "torchrec":
+        try:
+            return search(time_limit)
+        except NoPlanError as error:
+            return Entry(strategy, cluster, reason=one_line(error))
+    if not has_runtime():
+        return Entry(strategy, cluster, reason="TorchRec is not installed.")
+    limit_s = time_limit or TORCHREC_TIME_LIMIT_S
+    try:
+        require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
+        importlib.import_module("shardwise.kernels.stock_planner")
+        with deadline(TORCHREC_OVERRUN * limit_s):
+            return search(limit_s)
     except ShardwiseError as error:
-        if not (theirs or isinstance(error, NoPlanError)):
-            raise
-        return Entry(strategy, cluster, reason=one_line(error))
-    return Entry(
-        strategy, cluster, plan, planning_s=time.perf_counter() - start, reason=_fault(plan)
-    )
+        reason = one_line(error)
+    except Overdue:
+        reason = (
+            f"TorchRec's planner had no plan after {TORCHREC_OVERRUN * limit_s:g} s, and was "
+            f"stopped. Raise the time limit, now {limit_s:g} s."
+        )
+    return Entry(strategy, cluster, reason=reason)
 
 
 def _saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
@@ -267,7 +284,7 @@ def _side_by_side(label: str, entries: Sequence[Entry]) -> Section:
     rows: list[list[Cell]] = []
     for entry in entries:
         if not (plan := entry.plan):
-            rows.append([entry.name, Remark(f"no plan: {entry.reason}")])
+            rows.append([entry.name, Remark(entry.reason or "")])
             continue
         excess = plan.step_ms / best.step_ms - 1 if best and best.step_ms else 0.0
         row: list[Cell] = [

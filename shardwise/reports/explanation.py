@@ -16,9 +16,9 @@ from shardwise.reports.report import Report
 from shardwise.reports.text import counted, figure, rank_ranges
 from shardwise.spec.plan import Plan
 
-MAX_OPTIONS = 24
+MAX_OPTIONS = 12
 MAX_SHARDS = 16
-MAX_HEAVY_TABLES = 10
+MAX_HEAVY_TABLES = 16
 
 
 def explain(plan: Plan, table: str | None = None) -> Report:
@@ -192,7 +192,7 @@ class _Choice(Report):
             [
                 wording.describe_layout(option.layout),
                 figure(option.step_ms or self.plan.step_ms),
-                "chosen" if option.chosen else f"{self._change(option):+.2%}",
+                "chosen" if option.chosen else f"{self._change(option):+,.2%}",
                 format_bytes(option.shard_bytes),
                 rank_ranges(option.ranks),
             ]

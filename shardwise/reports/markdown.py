@@ -7,7 +7,7 @@ from shardwise.reports.document import Bar, Cell, Grid, Remark, Section
 from shardwise.reports.text import printable
 
 #: What would start markup, a link or a list. An underscore inside a word starts none.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+](?= )")
 
 
 def markdown(sections: Iterable[Section], level: int = 2) -> str:

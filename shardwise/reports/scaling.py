@@ -129,7 +129,7 @@ class Scaling(Report):
         rows = [
             _cells(point.plan, longest_ms)
             if point.plan
-            else [f"{point.world_size:,}", Remark(f"no plan: {one_line(point.refusal)}")]
+            else [f"{point.world_size:,}", Remark(one_line(point.refusal))]
             for point in result.curve
         ]
         title = f"Scaling on {result.device.name} (estimated)"

@@ -29,6 +29,7 @@ _STOP_REASONS = {
     "gap": "the search stopped as that is close enough",
     "budget": "the search used up its budget of work",
     "time_limit": "the search stopped at its time limit",
+    "move": "moving more tables was not worth it",
 }
 
 

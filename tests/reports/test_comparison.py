@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -49,7 +50,7 @@ def test_a_strategy_that_does_not_fit_says_why():
     assert pd.isna(refused.step_ms)
     assert "iB" in refused.reason
     assert fitted.peak_memory_bytes <= tight.capacity_bytes[0]
-    assert "table_wise  no plan: " in str(result)
+    assert "table_wise does not fit" in str(result)
 
 
 def test_torchrecs_planner_stands_beside_ours():
@@ -73,6 +74,15 @@ def test_a_saved_plan_is_costed_for_the_model_at_hand():
     assert list(frame["step_ms"]) == [shop_plan(model=doubled).step_ms]
     frame = sw.compare(other, strategies=[], plans={"old": shop_plan()}).frame
     assert "'other'" in frame["reason"][0]
+
+
+def test_a_saved_plan_that_overflows_is_shown_but_is_not_the_best():
+    tight = sw.Cluster.of("h100", 4, memory="1.5GiB", host_memory=0)
+    result = sw.compare(
+        SHOP, strategies="row_wise", plans={"mine": sw.evaluate(shop_plan(), SHOP, tight)}
+    )
+    assert "mine: estimated not to fit: rank 0" in str(result)
+    assert re.search(r"row_wise .* best .*\n +mine .* unusable ", str(result))
 
 
 def test_each_device_is_tried_at_each_world_size(capsys, tmp_path):

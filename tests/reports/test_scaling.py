@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+import shardwise as sw
+from shardwise.cli.main import run
+from tests.reports.plans import model_of
+
+#: 95.4 GiB. With 15% in reserve, that is 2.8 times an a100-40 and 1.4 times an h100.
+ONE_TABLE = model_of([("user", 200_000_000, 128, 30)])
+
+
+@pytest.fixture
+def size(tmp_path, capsys):
+    ONE_TABLE.save(tmp_path / "model.yaml")
+
+    def command(flags):
+        status = run(["size", str(tmp_path / "model.yaml"), *flags.split()])
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_the_fewest_devices_that_hold_the_tables():
+    result = sw.size(ONE_TABLE, ["a100-40", "h100"], max_world_size=4)
+    fewest = {name: plan.cluster.world_size for name, plan in result.fewest.items()}
+    assert fewest == {"a100-40": 3, "h100": 2}
+    frame = result.frame
+    assert dict(frame[frame["fewest"]][["device", "world_size"]].values) == fewest
+    too_few = frame[frame["world_size"] < frame["device"].map(fewest)]
+    assert len(too_few) == 2
+    assert too_few["step_ms"].isna().all()
+    assert too_few["reason"].str.contains("GiB more").all()
+    assert max(map(len, str(result).splitlines())) <= 100
+
+
+def test_the_fewest_devices_that_meet_a_step_time(size):
+    on_four = sw.plan(ONE_TABLE.replace(batch_size=16384), sw.Cluster.of("h100", 4))
+    target_ms = on_four.step_ms * 1.05
+    status, out, _ = size(
+        f"--device h100 --global-batch-size 65536 --step-ms {target_ms} --max-world-size 4 --json"
+    )
+    data = json.loads(out)
+    assert (status, data["fewest"]) == (0, {"h100": 4})
+    for row in data["rows"]:
+        assert (row["step_ms"] is not None and row["step_ms"] <= target_ms) == row["fewest"]
+
+
+def test_a_goal_out_of_reach_shows_the_nearest_and_exits_3(size, tmp_path):
+    status, out, err = size(f"--device h100 --step-ms 1e-4 --max-world-size 2 -o {tmp_path}/s.html")
+    assert status == 3
+    assert "none up to 2 ranks; the shortest step is" in out
+    assert "no device meets the goal" in err
+    assert "Scaling on h100" in (tmp_path / "s.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device h100,h10", "Did you mean 'h100'?"),
+        ("--device h100 --memory lots", "--memory"),
+        ("--device h100 --ranks-per-host many", "--ranks-per-host"),
+        ("--device h100 --step-ms nan", "step time"),
+    ],
+)
+def test_bad_flags(flags, message, size):
+    status, out, err = size(flags)
+    assert (status, out) == (2, "")
+    assert message in err
