@@ -1,8 +1,6 @@
 """`shardwise compare`."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,14 +13,12 @@ from shardwise.cli.options import (
     model_from,
     model_options,
 )
-from shardwise.cli.output import emit, output_options
+from shardwise.cli.output import emit, is_plan_file, output_options
 from shardwise.cli.progress import progress
 from shardwise.cli.several import several
 from shardwise.common.errors import InputError, NoPlanError
-from shardwise.common.files import read_text
 from shardwise.devices.cluster import Cluster
 from shardwise.reports.comparison import TORCHREC_TIME_LIMIT_S, compare
-from shardwise.spec.plan_file import MAX_FILE_BYTES
 
 
 @click.command("compare")
@@ -66,7 +62,7 @@ def command(
     Each device is tried at each world size. With neither, the saved plans' clusters are. MODEL may
     itself be a saved plan, which then brings its model.
     """
-    if _is_plan(first := options["model"]):
+    if is_plan_file(first := options["model"]):
         plans = {path: load_plan(path) for path in (first, *saved)}
         model = plans[first].model
         given = {name for name, value in options.items() if value is not None}
@@ -81,8 +77,8 @@ def command(
     if device or world_size or not (cluster or plans):
         clusters += [
             cluster_from({**options, "device": name, "world_size": count})
-            for name in device or [None]
-            for count in world_size or [None]
+            for name in device or (None,)
+            for count in world_size or (None,)
         ]
     elif not cluster and host_settings(options):
         raise InputError("a saved plan's cluster cannot be changed. Add --device or --cluster.")
@@ -102,9 +98,3 @@ def command(
         raise NoPlanError("no strategy gave a plan. Each row says why.")
     if measure and not comparison.measured:
         raise InputError("no plan could be measured on this machine. The report says why.")
-
-
-def _is_plan(source: str) -> bool:
-    if not (source.lower().endswith(".json") and Path(source).is_file()):
-        return False
-    return bool(re.search(r'"step_ms"\s*:', read_text(source, MAX_FILE_BYTES)))

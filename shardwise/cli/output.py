@@ -1,13 +1,19 @@
 """The flags that say where a report goes, shared by every command that makes one."""
 
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
+from shardwise.common.errors import InputError
+from shardwise.common.files import read_text
+from shardwise.reports.export import PlanReport
 from shardwise.reports.report import Report, check_output
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import printable
+from shardwise.spec.plan_file import MAX_FILE_BYTES
 
 
 def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,6 +43,9 @@ def _check_files(_context: object, _parameter: object, paths: Sequence[str]) -> 
 
 def emit(report: Report, as_json: bool, output: Sequence[str], everything: bool) -> None:
     """Files come first, so that a reader who closes the pipe early still gets them."""
+    for path in filter(_is_input, output):
+        if not (isinstance(report, PlanReport) and is_plan_file(path)):
+            raise InputError(f"-o {path} would overwrite an input. Name another file.")
     for path in output:
         report.save(path)
     if as_json:
@@ -45,3 +54,16 @@ def emit(report: Report, as_json: bool, output: Sequence[str], everything: bool)
         print_sections(report.sections(everything))
     for path in output:
         click.echo(f"Wrote {printable(path)}", err=True)
+
+
+def _is_input(path: str) -> bool:
+    """Whether another argument of the running command names the same file."""
+    given = [v for name, v in click.get_current_context().params.items() if name != "output"]
+    values = [item for v in given for item in (v if isinstance(v, list | tuple) else [v])]
+    return Path(path).resolve() in {Path(v).resolve() for v in values if isinstance(v, str)}
+
+
+def is_plan_file(path: str) -> bool:
+    if not (path.lower().endswith(".json") and Path(path).is_file()):
+        return False
+    return bool(re.search(r'"step_ms"\s*:', read_text(path, MAX_FILE_BYTES)))

@@ -250,7 +250,11 @@ class Comparison(Report):
         ]
         if self._max_rows:
             facts.insert(1, ("Scaled", f"every table is cut to at most {self._max_rows:,} rows"))
-        sections = [Section(f"Comparison for {self._model.name}", facts)]
+        sections = [
+            Section(
+                f"Comparison for {self._model.name}", facts, sentences=self._model.assumptions()
+            )
+        ]
         if len(self._groups) > 1:
             sections.append(_best_of_each(self._groups))
         for label, entries in self._groups.items():

@@ -10,7 +10,7 @@ from shardwise.common.errors import ShardwiseError
 from shardwise.common.units import format_bytes
 from shardwise.planner.costing import overflow
 from shardwise.planner.moves import Move, move_cost
-from shardwise.reports.document import Bar, Grid, Section
+from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import Row, fullest
 from shardwise.reports.report import Report, to_frame
 from shardwise.reports.text import counted, figure
@@ -168,7 +168,7 @@ def _ranks(rows: list[Row], everything: bool) -> Section:
 
     shown, cut = foremost(rows, busier, MAX_RANKS, everything)
     most = max(map(busier, rows))
-    cells = [
+    cells: list[list[Cell]] = [
         [
             str(row["rank"]),
             format_bytes(row["sent_bytes"]),

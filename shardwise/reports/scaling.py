@@ -99,14 +99,18 @@ class Scaling(Report):
             ("Device", wording.provenance(result.device for result in self._results)),
         ]
         return [
-            Section(f"The fewest devices for {self._model.name}", facts),
+            Section(
+                f"The fewest devices for {self._model.name}",
+                facts,
+                sentences=self._model.assumptions(),
+            ),
             self._answers(),
             *map(self._curve, self._results),
         ]
 
     def _answers(self) -> Section:
         longest_ms = max((plan.step_ms for plan in self.fewest.values() if plan), default=0)
-        rows = [
+        rows: list[list[Cell]] = [
             [result.device.name, *_cells(result.fewest, longest_ms)]
             if result.fewest
             else [result.device.name, Remark(self._shortfall(result))]
@@ -126,7 +130,7 @@ class Scaling(Report):
 
     def _curve(self, result: sizing.Sizing) -> Section:
         longest_ms = max((point.plan.step_ms for point in result.curve if point.plan), default=0)
-        rows = [
+        rows: list[list[Cell]] = [
             _cells(point.plan, longest_ms)
             if point.plan
             else [f"{point.world_size:,}", Remark(one_line(point.refusal))]

@@ -58,6 +58,24 @@ def test_a_bad_output_is_refused_before_any_is_written(path, message, tmp_path, 
     assert not (tmp_path / "first.md").exists()
 
 
+@pytest.mark.parametrize(
+    ("args", "status"),
+    [
+        ("explain plan.json -o ./plan.json", 2),
+        (
+            "plan shop.csv --batch-size 8 --inference --device b200 --strategy row_wise -o shop.csv",
+            2,
+        ),
+        ("show plan.json -o plan.json", 0),
+    ],
+)
+def test_only_a_plan_may_replace_an_input(args, status, tmp_path):
+    (tmp_path / "shop.csv").write_text("name,rows,dim,pooling_factor\nuser,1000,16,1\n")
+    before = {path: path.read_text() for path in tmp_path.iterdir()}
+    assert run(args.split()) == status
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == before
+
+
 def test_an_edited_plan_is_shown_with_fresh_figures(tmp_path, capsys):
     data = json.loads((tmp_path / "plan.json").read_text())
     (tmp_path / "plan.json").write_text(json.dumps(data | {"step_ms": 777.0}))
