@@ -77,7 +77,7 @@ class Estimator:
         #: The table last asked about, and what has been worked out for it.
         self._table: Table | None = None
         self._traffic: dict[tuple[int, int], Traffic] = {}
-        self.base_items = memory.dense_items(model, cluster.world_size)
+        self.base_items = memory.dense_items(model, cluster)
         self.base_ms = np.array(_by_phase(lookup=self._c["step_ns"]))
         self.host_pool_ranks = cluster.ranks_per_host
 

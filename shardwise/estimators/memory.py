@@ -1,5 +1,6 @@
 """Bytes that tables, optimizers, buffers and the dense model take."""
 
+from shardwise.devices.cluster import Cluster
 from shardwise.estimators.work import Amount, Traffic, Work
 from shardwise.spec.layout import Kernel
 from shardwise.spec.model import Model
@@ -98,7 +99,7 @@ def rank_buffer_bytes(sent_bytes: float, output_bytes: float, model: Model) -> i
     return int(sent_bytes * (model.pipeline_depth + 2) + outputs)
 
 
-def dense_items(model: Model, world_size: int) -> dict[str, int]:
+def dense_items(model: Model, cluster: Cluster) -> dict[str, int]:
     """What each rank holds of the parameters outside the tables."""
     if not model.dense_parameters:
         return {}
@@ -107,5 +108,5 @@ def dense_items(model: Model, world_size: int) -> dict[str, int]:
     if model.dense_sharding == "replicated":
         return {"dense": whole * copies}
     # FSDP2 gathers a unit's parameters to use them. The largest unit is not known, so all count.
-    gathered = whole if world_size > 1 else 0
-    return {"dense": -(-whole * copies // world_size) + gathered}
+    gathered = whole if cluster.world_size > 1 else 0
+    return {"dense": -(-whole * copies // cluster.world_size) + gathered}
