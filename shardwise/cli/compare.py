@@ -59,8 +59,8 @@ def command(
 ) -> None:
     """Set the ILP beside every baseline, TorchRec's planner and any saved PLANs.
 
-    Each device is tried at each world size. With neither, the saved plans' clusters are. MODEL may
-    itself be a saved plan, which then brings its model.
+    Each device is tried at each world size. Without them, the saved plans' clusters are taken.
+    MODEL may itself be a saved plan, which then brings its model.
     """
     if is_plan_file(first := options["model"]):
         plans = {path: load_plan(path) for path in (first, *saved)}

@@ -1,10 +1,12 @@
 import io
 import os
+import re
 import subprocess
 import sys
 import time
 import warnings
 from importlib.metadata import version
+from pathlib import Path
 
 import click
 import pytest
@@ -13,6 +15,8 @@ from shardwise.cli import progress, show
 from shardwise.cli.main import COMMANDS, run
 from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, ShardwiseWarning
 from tests.reports.plans import hostile_plan
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -31,10 +35,22 @@ def test_help_lists_every_command_without_loading_the_library():
     assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
 
 
+def documented_flags(heading):
+    """The flags in the first column of a section's table, and in the shared groups it names."""
+    section = re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", MANUAL, re.M | re.S | re.I)[1]
+    cells = " ".join(re.findall(r"^\| (`-.*?) \|", section, re.M))
+    groups = re.findall(r"(model|host|output)\sflags", section.partition("\n|")[0])
+    return set(re.findall(r"`(-[\w-]+)", cells)).union(
+        *(documented_flags(f"{g} flags") for g in groups)
+    )
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_loads(name, capsys):
+def test_the_manual_lists_the_flags_of_each_command(name, capsys):
     assert run([name, "-h"]) == 0
-    assert capsys.readouterr().out.startswith(f"Usage: shardwise {name} ")
+    listed = re.findall(r"^  (?:(-\w), )?(--[\w-]+)", capsys.readouterr().out, re.M)
+    flags = {flag for pair in listed for flag in pair} - {"", "-h", "--help"}
+    assert flags == documented_flags(name)
 
 
 def test_version(capsys):

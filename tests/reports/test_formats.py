@@ -63,7 +63,7 @@ def test_a_bad_output_is_refused_before_any_is_written(path, message, tmp_path, 
     [
         ("explain plan.json -o ./plan.json", 2),
         (
-            "plan shop.csv --batch-size 8 --inference --device b200 --strategy row_wise -o shop.csv",
+            "plan shop.csv --batch-size 8 --device h100 --strategy row_wise -o shop.csv",
             2,
         ),
         ("show plan.json -o plan.json", 0),
