@@ -20,9 +20,9 @@ from torchrec.distributed.embeddingbag import (
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from shardwise.common.errors import InputError, some
-from shardwise.kernels import compiled, pieces
+from shardwise.kernels import compiled, exchanges, pieces
 from shardwise.kernels.blueprint import Blueprint
-from shardwise.kernels.ordering import Ordering, Output, Pending
+from shardwise.kernels.ordering import Columns, Ordering, Output, Pending
 from shardwise.kernels.replicated import ReplicatedOptimizer, plain_lookup
 from shardwise.kernels.table_optimizer import TableOptimizer
 from shardwise.spec.layout import Sharding
@@ -84,10 +84,14 @@ class MendedCollection(nn.Module):
     def init_data_parallel(self) -> None:
         """`ReplicatedOptimizer` takes the place of DDP."""
 
+    def _is_uneven(self, name: str) -> bool:
+        spec = self.module_sharding_plan[name].sharding_spec
+        return bool(spec) and len({shard.shard_sizes[1] for shard in spec.shards}) > 1
+
     def _initialize_torch_state(self, skip_registering: bool = False) -> None:
         for kernel in self._kernels():
             # TorchRec makes one parameter of a table's local shards, as if all were equally wide.
-            for name in _uneven_tables(kernel):
+            for name in filter(self._is_uneven, kernel.table_name_to_count):
                 kernel.table_name_to_count[name] = 1
         for lookup in self._lookups:
             lookup.__dict__["module"] = lookup  # TorchRec looks inside the DDP that it expects.
@@ -157,8 +161,9 @@ class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        blocks = [sharding.embedding_names() for sharding in self._shardings()]
+        blocks = [block for each in self._shardings() for block in exchanges.block_columns(each)]
         self._ordering = Ordering(self.outputs, blocks)
+        exchanges.allow_unequal_batches()
 
     def _shardings(self) -> list[Any]:
         return self._embedding_shardings
@@ -182,19 +187,22 @@ class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
     def _in_order(self, awaitable: Any, ctx: Any) -> Pending:
         def finish() -> KeyedTensor:
             if isinstance(awaitable, EmbeddingBagCollectionAwaitable):
-                return self._ordering.join([a.wait() for a in awaitable._awaitables], ctx.divisor)
+                arrivals = map(exchanges.wait_for_blocks, self._shardings(), awaitable._awaitables)
+                return self._ordering.join([b for blocks in arrivals for b in blocks], ctx.divisor)
             joined = awaitable.wait()  # Batches of a different size for each feature.
-            return Ordering(self.outputs, [joined.keys()]).join([joined.values()], ctx.divisor)
+            widths = zip(joined.keys(), joined.length_per_key(), strict=True)
+            block = [Columns(key, 0, width) for key, width in widths]
+            return Ordering(self.outputs, [block]).join([joined.values()], ctx.divisor)
 
         return Pending(finish)
 
     @staticmethod
     def _pre_load_state_dict_hook(self: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """TorchRec cannot load a table whose shards on this rank differ in width."""
+        """TorchRec cannot load a table whose shards differ in width."""
         loaded = {}
-        for name in {name for kernel in self._kernels() for name in _uneven_tables(kernel)}:
-            if (key := f"{prefix}embedding_bags.{name}.weight") in state:
-                table, source = pieces.tables_of(self, "")[name], state.pop(key)
+        for name, table in pieces.tables_of(self, "").items():
+            if self._is_uneven(name) and (key := prefix + table.key) in state:
+                source = state.pop(key)
                 for piece in table.pieces:
                     piece.weight.copy_(_part(source, piece))
                 loaded[key] = table.parameter.detach()
@@ -257,15 +265,6 @@ class ShardedSequence(MendedCollection, ShardedEmbeddingCollection):
             return {output.key: by_key[output.key] for output in self.outputs}
 
         return Pending(finish)
-
-
-def _uneven_tables(kernel: Any) -> set[str]:
-    first_widths: dict[str, int] = {}
-    return {
-        shard.name
-        for shard in kernel.config.embedding_tables
-        if first_widths.setdefault(shard.name, shard.local_cols) != shard.local_cols
-    }
 
 
 def _part(source: Any, piece: pieces.Piece) -> torch.Tensor:

@@ -25,9 +25,9 @@ _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 _waiting: dict[int, list[torch.Tensor]] = {}
 
 
-def enrol(collection: Any) -> int:
-    """The number by which operators find `collection`."""
-    number = next(_numbers)
+def enrol(collection: Any, number: int | None = None) -> int:
+    """The number by which operators find `collection`. With its predecessor's, graphs carry on."""
+    number = next(_numbers) if number is None else number
     _collections[number] = collection
     return number
 
@@ -36,7 +36,8 @@ def traced_forward(collection: Any, features: KeyedJaggedTensor) -> Any:
     """A collection's output, in terms that Dynamo can trace."""
     if features.inverse_indices_or_none() is not None:
         raise InputError("a compiled model needs one batch size for all features. Run it eagerly.")
-    keys, lengths = features.keys(), features.lengths()
+    keys, lengths, outputs = features.keys(), features.lengths(), collection.outputs
+    dims = [output.dim for output in outputs]
     _, *tensors = _lookup(
         collection.anchor,
         features.values(),
@@ -44,12 +45,13 @@ def traced_forward(collection: Any, features: KeyedJaggedTensor) -> Any:
         features.weights_or_none(),
         _SEPARATOR.join(keys),
         collection.number,
+        dims,
+        collection.blueprint.pooled,
+        collection.blueprint.options.get("need_indices", False),
         torch.is_grad_enabled(),
     )
-    outputs = collection.outputs
     if collection.blueprint.pooled:
-        names, dims = [output.key for output in outputs], [output.dim for output in outputs]
-        return KeyedTensor(keys=names, length_per_key=dims, values=tensors[0])
+        return KeyedTensor([output.key for output in outputs], dims, tensors[0])
     by_feature, ids = lengths.view(len(keys), -1), tensors[len(outputs) :]
     return {
         output.key: JaggedTensor(
@@ -96,17 +98,20 @@ def _lookup(
     weights: torch.Tensor | None,
     keys: str,
     number: int,
+    dims: list[int],
+    pooled: bool,
+    with_ids: bool,
     training: bool,
 ) -> list[torch.Tensor]:
     """A ticket for the backward pass, the embeddings, and the ids of sequences that return them.
 
-    `anchor` needs a gradient, which is what keeps the backward operator in the graph.
+    `anchor` needs a gradient, which is what keeps the backward operator in the graph. All that
+    decides the results' shapes is an argument, as compiled graphs are cached between processes.
     """
-    collection = _collections[number]
     features = KeyedJaggedTensor(keys.split(_SEPARATOR), values, weights, lengths)
     with _with_autograd(training):
-        result = collection.forward(features).wait()
-    if collection.blueprint.pooled:
+        result = _collections[number].forward(features).wait()
+    if pooled:
         embeddings = [result.values()]
         results = [embeddings[0].detach().contiguous()]
     else:  # These are views of one another, which an operator's results may not be.
@@ -129,17 +134,18 @@ def _(
     weights: torch.Tensor | None,
     keys: str,
     number: int,
+    dims: list[int],
+    pooled: bool,
+    with_ids: bool,
     training: bool,
 ) -> list[torch.Tensor]:
-    collection = _collections[number]
     ticket = torch.empty((), dtype=torch.int64, device="cpu")
-    dims = [output.dim for output in collection.outputs]
-    if collection.blueprint.pooled:
+    if pooled:
         return [ticket, anchor.new_empty(lengths.numel() // len(keys.split(_SEPARATOR)), sum(dims))]
     counts = [torch.library.get_ctx().new_dynamic_size() for _ in dims]
     embeddings = [anchor.new_empty(count, dim) for count, dim in zip(counts, dims, strict=True)]
     ids = [values.new_empty(count) for count in counts]
-    return [ticket, *embeddings, *(ids if collection.blueprint.options["need_indices"] else ())]
+    return [ticket, *embeddings, *(ids if with_ids else ())]
 
 
 @torch.library.custom_op("shardwise::update", mutates_args=())
@@ -171,7 +177,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
     ticket, *inputs = ctx.saved_tensors
-    return _update(ticket, gradients[1 : 1 + ctx.embeddings], inputs), *[None] * 6
+    return _update(ticket, gradients[1 : 1 + ctx.embeddings], inputs), *[None] * 9
 
 
 _lookup.register_autograd(_backward, setup_context=_save)

@@ -17,6 +17,7 @@ from shardwise.kernels.optimizer import optimizer
 from shardwise.kernels.run import WARMUP_STEPS, EmbeddingStep, Timing, timed_ms
 from shardwise.kernels.scaling import without_rules
 from shardwise.kernels.sharder import shard
+from shardwise.kernels.steady import steady_rank
 from shardwise.kernels.synthetic import Batch, Tables, draw_batch, matrices, with_plain_names
 from shardwise.planner.costing import cost_plan
 from shardwise.spec import rules
@@ -155,6 +156,7 @@ def _on_this_cpu(plan: Plan) -> Plan:
 
 
 def _train(plan: Plan, steps: int, compile: bool) -> tuple[list[float], list[float], list[float]]:
+    steady_rank()
     trainer = Trainer(plan, compile)
     whole = [trainer.time_ms() for _ in range(WARMUP_STEPS + steps)]
     alone = EmbeddingStep(trainer.sharded.module.tables, plan.model)

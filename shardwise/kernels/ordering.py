@@ -1,12 +1,13 @@
 """Pooled outputs in the model's order, whatever order the plan delivers them in."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchrec import KeyedJaggedTensor, KeyedTensor
-from torchrec.distributed.types import LazyAwaitable, LazyGetItemMixin
+from torchrec.distributed.types import LazyAwaitable
 
 
 @dataclass(frozen=True)
@@ -21,32 +22,40 @@ class Output:
     late_mean: bool = False
 
 
+class Columns(NamedTuple):
+    """Some of one key's columns."""
+
+    key: str
+    first: int
+    width: int
+
+
 class Ordering:
     """Joins blocks of columns into one tensor, with one copy forward and one backward."""
 
-    def __init__(self, outputs: Sequence[Output], blocks: Sequence[Sequence[str]]) -> None:
-        """`blocks` lists the keys of each tensor that arrives."""
+    def __init__(self, outputs: Sequence[Output], blocks: Sequence[Sequence[Columns]]) -> None:
+        """`blocks` says what each of the tensors that arrive holds, left to right."""
         self.keys = [output.key for output in outputs]
         self.dims = [output.dim for output in outputs]
         self.mean_features = [output.feature for output in outputs if output.late_mean]
-        place = {key: index for index, key in enumerate(self.keys)}
-        #: The widths into which each block is cut: keys that stay neighbours stay together.
+        starts = dict(zip(self.keys, itertools.accumulate(self.dims, initial=0), strict=False))
+        means = {starts[output.key] for output in outputs if output.late_mean}
+        #: The widths into which each block is cut: columns that stay neighbours stay together.
         self._cuts: list[list[int]] = []
-        firsts: list[int] = []
+        #: Where each part starts in the output.
+        targets: list[int] = []
         for block in blocks:
             cuts: list[int] = []
-            joinable = None
-            for index in map(place.__getitem__, block):
-                output = outputs[index]
-                if index == joinable and not output.late_mean:
-                    cuts[-1] += output.dim
+            for key, first, width in block:
+                target = starts[key] + first
+                if cuts and target == targets[-1] + cuts[-1] and not means & {target, targets[-1]}:
+                    cuts[-1] += width
                 else:
-                    cuts.append(output.dim)
-                    firsts.append(index)
-                joinable = None if output.late_mean else index + 1
+                    cuts.append(width)
+                    targets.append(target)
             self._cuts.append(cuts)
-        self._order = sorted(range(len(firsts)), key=firsts.__getitem__)
-        self._means = [part for part in self._order if outputs[firsts[part]].late_mean]
+        self._order = sorted(range(len(targets)), key=targets.__getitem__)
+        self._means = [part for part in self._order if targets[part] in means]
 
     def divisors(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
         """Each sample's bag lengths, a row for each of `mean_features`. Empty bags count as 1."""
@@ -63,14 +72,14 @@ class Ordering:
     def join(self, blocks: Sequence[torch.Tensor], divisors: torch.Tensor | None) -> KeyedTensor:
         parts: list[torch.Tensor] = []
         for block, cuts in zip(blocks, self._cuts, strict=True):
-            parts += [block] if len(cuts) == 1 else block.split(cuts, dim=1)
+            parts += block.split(cuts, dim=1) if len(cuts) > 1 else [block] * len(cuts)
         for part, divisor in zip(self._means, () if divisors is None else divisors, strict=True):
             parts[part] = parts[part] / divisor
         values = parts[0] if len(parts) == 1 else torch.cat([parts[i] for i in self._order], dim=1)
         return KeyedTensor(keys=self.keys, length_per_key=self.dims, values=values)
 
 
-class Pending(LazyGetItemMixin[str, Any], LazyAwaitable[Any]):
+class Pending(LazyAwaitable[Any]):
     """An output that is waited for at its first use, so that dense layers overlap its exchange."""
 
     def __init__(self, finish: Callable[[], Any]) -> None:

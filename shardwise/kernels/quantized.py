@@ -133,8 +133,8 @@ def _encoded(state: Mapping[str, Any], key: str, rows: slice, config: Any) -> to
     elif source.is_floating_point():
         values = source[rows].cpu()
     else:
-        parts = [state.get(f"{key}_qscale"), state.get(f"{key}_qbias"), source.view(torch.uint8)]
-        return torch.cat([part[rows] for part in parts if part is not None], dim=1)
+        parts = [state.get(f"{key}_qscale"), state.get(f"{key}_qbias"), source]
+        return torch.cat([p.view(torch.uint8)[rows] for p in parts if p is not None], dim=1)
     if bits > 8:
         return values.to(torch.float32 if bits == 32 else torch.float16).view(torch.uint8)
     quantized = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(values, bits)

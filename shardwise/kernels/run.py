@@ -17,6 +17,7 @@ from shardwise.common.errors import InputError
 from shardwise.kernels.launch import launch, rank_device
 from shardwise.kernels.machine import device_type_for, require_room
 from shardwise.kernels.sharder import shard
+from shardwise.kernels.steady import steady_rank
 from shardwise.kernels.synthetic import Batch, Tables, draw_batch, with_plain_names
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
@@ -67,6 +68,7 @@ def measure(
 
 
 def _take_turns(plans: Sequence[Plan], steps: int) -> list[list[float]]:
+    steady_rank()
     runners = [EmbeddingStep(shard(Tables(plan.model), plan), plan.model) for plan in plans]
     rounds = [[runner.time_ms() for runner in runners] for _ in range(WARMUP_STEPS + steps)]
     return [list(times) for times in zip(*rounds[WARMUP_STEPS:], strict=True)]

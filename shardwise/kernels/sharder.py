@@ -16,7 +16,7 @@ from shardwise.common.errors import InputError, ShardwiseWarning, some
 from shardwise.kernels.blueprint import Blueprint, check_plan, read_blueprints
 from shardwise.kernels.building import build_collection
 from shardwise.kernels.collection import MendedCollection
-from shardwise.kernels.compiled import mark_ids_dynamic
+from shardwise.kernels.compiled import enrol, mark_ids_dynamic
 from shardwise.kernels.dense import GradientAverager, materialize
 from shardwise.kernels.launch import rank_device
 from shardwise.kernels.noise import hush
@@ -151,6 +151,8 @@ class ShardedModel(DistributedModelParallel):
         root = _replace(self.module, collections)
         if "" in collections:
             self._dmp_wrapped_module = root
+        for path, collection in collections.items():
+            collection.number = enrol(collection, self.collections[path].number)
         self.collections.update(collections)
         self.plan, self._plan = plan, _torchrec_plan(self.collections)
         self._optim.optimizers[:] = self._init_optim(self.module).optimizers
