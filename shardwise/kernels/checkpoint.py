@@ -182,7 +182,7 @@ def _in_words(state: Mapping[str, bool]) -> str:
 
 
 def _table_targets(table: LocalTable, entry: _Entry, blends: list[Blend]) -> dict[str, Tiled]:
-    """Where a table's stored state is to be read to. State that is kept by row goes via `blends`."""
+    """Where a table's stored state is read to. State that is kept by row goes via `blends`."""
     for name, (_, dtype) in entry["tensors"].items():
         table.add_state(name, dtype)
     targets = table.optimizer_state()
@@ -196,7 +196,7 @@ def _table_targets(table: LocalTable, entry: _Entry, blends: list[Blend]) -> dic
                     stored = torch.empty(rows, 1, dtype=targets[name].dtype, device="cpu")
                     tiles.append(Tile((row, strip), stored))
                     blends.append(piece.blend(piece.state[name], stored, start, end - start))
-        targets[name] = Tiled(*entry["tensors"][name], tiles)
+        targets[name] = replace(targets[name], shape=entry["tensors"][name][0], tiles=tiles)
     return targets
 
 

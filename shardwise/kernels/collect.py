@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise.common.errors import InputError, some
 from shardwise.kernels import pieces
+from shardwise.kernels.launch import rank_device
 from shardwise.kernels.tiles import Box, Tile, Tiled, tiled
 from shardwise.kernels.together import share, together
 from shardwise.kernels.transfer import relay
@@ -82,10 +83,10 @@ def dtensor_state_dict(sharded: nn.Module) -> dict[str, Any]:
     describe its layout. Any other is copied into even blocks of rows.
     """
     group, state = pieces.group_of(sharded), state_of(sharded)
-    tables = {table.key: table for table in pieces.local_tables(sharded)}
-    sources = {key: tiled(state[key]) for key in tables}
-    device = next(iter(pieces.collections(sharded).values()))._device if tables else "cpu"
-    mesh = DeviceMesh.from_group(group, torch.device(device).type)
+    tables = {table.key for table in pieces.local_tables(sharded)}
+    sources = {k: tiled(v) for k, v in state.items() if k in tables or isinstance(v, ShardedTensor)}
+    device = getattr(pieces.unwrap(sharded), "device", rank_device(group))
+    mesh = DeviceMesh.from_group(group, device.type)
     fits = share({key: _placements(each, group) for key, each in sources.items()}, group)
     copies = {}
     for key, source in sources.items():

@@ -109,17 +109,22 @@ def _give_back_unused(piece: Piece, used: list[Box]) -> None:
 
 
 def _give_back(piece: Piece, first_row: int, end_row: int) -> None:
-    for tensor in (piece.weight, *piece.state.values()):
-        pages.give_back(tensor[first_row - piece.offset[0] : end_row - piece.offset[0]])
+    for rows in _rows(piece, first_row, end_row):
+        pages.give_back(rows)
+
+
+def _rows(piece: Piece, first_row: int, end_row: int) -> list[torch.Tensor]:
+    """These rows of the weights, and then of the optimizer state."""
+    tensors = (piece.weight, *(piece.state[name] for name in sorted(piece.state)))
+    return [each[first_row - piece.offset[0] : end_row - piece.offset[0]] for each in tensors]
 
 
 def _views(piece: Piece, box: Box) -> Iterator[torch.Tensor]:
     """The weights under `box`, and then the optimizer state that goes with them."""
     (row, column), (rows, columns) = box
-    row, column = row - piece.offset[0], column - piece.offset[1]
-    for tensor in (piece.weight, *(piece.state[name] for name in sorted(piece.state))):
-        run = tensor[row : row + rows]
-        yield run if by_row(tensor, piece.weight) else run[:, column : column + columns]
+    column -= piece.offset[1]
+    for run in _rows(piece, row, row + rows):
+        yield run if by_row(run, piece.weight) else run[:, column : column + columns]
 
 
 def _round(runs: list[tuple[_Part, Box]], group: dist.ProcessGroup) -> None:
@@ -129,6 +134,8 @@ def _round(runs: list[tuple[_Part, Box]], group: dist.ProcessGroup) -> None:
         if not part.new:
             sends += [(part.target, view) for view in sources]
             continue
+        for rows in _rows(part.new, box.offset[0], box.offset[0] + box.size[0]):
+            pages.take(rows)
         for index, view in enumerate(_views(part.new, box)):
             source = sources[index] if sources else view
             if view.shape[1] != box.size[1]:  # State that is kept by row.

@@ -17,19 +17,29 @@ from shardwise.common.units import KIB
 
 #: Assumed: a smaller buffer is not worth a mapping of its own.
 _LAZY_BYTES = 256 * KIB
+#: Published (Linux's mman-common.h). Kernels before 5.14 refuse the second, which does no harm.
+_MADV_DONTNEED, _MADV_POPULATE_WRITE = 4, 23
+_LIBC = ctypes.CDLL(None)
+
+
+def take(tensor: torch.Tensor) -> None:
+    """Get a tensor's pages in one call, which is faster than a fault for each as it is written."""
+    _advise(tensor, _MADV_POPULATE_WRITE)
 
 
 def give_back(tensor: torch.Tensor) -> None:
-    """Return the pages that lie wholly inside a contiguous host tensor. Its values are lost."""
+    """Return a tensor's pages to the system. Its values are lost."""
+    _advise(tensor, _MADV_DONTNEED)
+
+
+def _advise(tensor: torch.Tensor, advice: int) -> None:
+    """Applies to the pages that lie wholly inside a contiguous host tensor, and to no others."""
     if sys.platform != "linux" or not tensor.is_cpu or not tensor.is_contiguous():
         return
     start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < end:
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-
-
-_LIBC = ctypes.CDLL(None)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 class Unfilled(TorchFunctionMode):
@@ -42,8 +52,8 @@ class Unfilled(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.uniform_:
-            return args[0]
+        if func in (torch.Tensor.uniform_, torch.nn.init.normal_):
+            return args[0] if args else kwargs["tensor"]
         if func in (torch.zeros, torch.randn) and "out" not in kwargs:
             return _zeroed(torch.empty(*args, **kwargs))
         if func is torch.zeros_like or (func is torch.full_like and args[1:] == (0,)):

@@ -56,9 +56,11 @@ def _model(sharded: nn.Module) -> ShardedModel:
     model = pieces.unwrap(sharded)
     if not isinstance(model, ShardedModel):
         raise InputError(
-            f"a {type(model).__name__} cannot change its plan while it runs. Pass what shard() "
-            "returned for tables that are not quantized, or save a checkpoint and load it."
+            f"a {type(model).__name__} cannot change its plan while it runs. "
+            "Pass what shard() returned, or save a checkpoint and load it."
         )
+    if any(blueprint.quantized for blueprint in model.blueprints.values()):
+        raise InputError("quantized tables cannot be resharded. Shard the unsharded module again.")
     return model
 
 

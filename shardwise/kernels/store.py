@@ -220,10 +220,12 @@ def _chunk(box: Box) -> metadata.ChunkStorageMetadata:
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    """The default planner then gives each slab that several ranks hold to one of them."""
+    """Where ranks hold the same slab, the first one's is saved, as `full_state_dict` takes it."""
 
     def __init__(self, tensors: Mapping[str, Tiled]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        super().__init__(
+            flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
+        )
         self.tensors = tensors
 
     def create_local_plan(self) -> planner.SavePlan:

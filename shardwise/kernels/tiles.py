@@ -69,17 +69,18 @@ def tiled(tensor: torch.Tensor) -> Tiled:
     """This rank's tiles of a ShardedTensor, a DTensor or a plain tensor."""
     if isinstance(tensor, ShardedTensor):
         parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
-        dtype = tensor.metadata().tensor_properties.dtype
-    elif isinstance(tensor, DTensor):
-        parts, dtype = _dtensor_parts(tensor), tensor.dtype
+        shape, dtype = tensor.metadata().size, tensor.metadata().tensor_properties.dtype
     else:
-        parts, dtype = [((0,) * tensor.dim(), tensor)], tensor.dtype
+        shape, dtype = tensor.shape, tensor.dtype
+        parts = (
+            _dtensor_parts(tensor) if isinstance(tensor, DTensor) else [([0] * len(shape), tensor)]
+        )
     if any(data.is_meta for _, data in parts):
         raise InputError(
             "part of the model is still on the meta device. Give it memory with to_empty() first."
         )
     tiles = [Tile(tuple(offset), data.detach()) for offset, data in parts if data.numel()]
-    return Tiled(tuple(tensor.size()), dtype, tiles)
+    return Tiled(tuple(shape), dtype, tiles)
 
 
 def _dtensor_parts(tensor: DTensor) -> list[tuple[Sequence[int], torch.Tensor]]:

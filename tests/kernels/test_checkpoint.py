@@ -17,14 +17,13 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import shardwise as sw
 from shardwise.kernels import store
 from shardwise.kernels.bridge import to_torchrec
-from shardwise.spec.layout import Sharding
 from tests.kernels import twins
 from tests.kernels.twins import Pair, Twin, columns, copies, plan_of, rows, whole
 from tests.ranks import on_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 UNEVEN = columns((1, 1, 0), (4, 12, 8))
-GRID = (Sharding.GRID, (16, 8), (2, 3, 0, 1))
+GRID = ("grid_shard", (2, 3, 0, 1), (16, 8))
 #: By world size. Of 3 ranks, the last holds no table.
 LAYOUTS = {
     1: {"b": copies(1), "c": columns((0, 0))},
@@ -227,7 +226,7 @@ def bad_saves(folder):
 
     if dist.get_rank():
         store._Saver.resolve_data = disk_full
-    with pytest.raises(sw.ShardwiseError, match="is kept. On rank 1: No space left"):
+    with pytest.raises(sw.ShardwiseError, match=r"is kept\. On rank 1: No space left"):
         sw.save_checkpoint(pair.sharded, folder)
     assert sw.load_checkpoint(pair.sharded, folder) == "kept"
 

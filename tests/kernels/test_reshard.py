@@ -1,8 +1,10 @@
 """Train, reshard, train on: against an unsharded model, on real ranks."""
 
 import copy
+import gc
 import os
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,16 +12,21 @@ from itertools import pairwise, product
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
 
 import shardwise as sw
 from shardwise.kernels import migrate, reshard, transfer
 from shardwise.kernels.collect import full_table_state
+from shardwise.kernels.synthetic import Tables, draw_batch
+from shardwise.kernels.together import share
+from shardwise.planner.enumerator import layouts as legal_layouts
 from shardwise.planner.moves import move_cost
-from shardwise.spec.layout import Sharding
 from tests.kernels import twins
+from tests.kernels.plans import plan_for
 from tests.kernels.twins import DIM, POOLED, SEQUENCE, Pair, columns, copies, plan_of, rows, whole
 from tests.ranks import on_ranks
 
@@ -30,9 +37,9 @@ TWO_HOSTS = [
     rows(4),
     columns((3, 0, 2)),
     copies(4),
-    (Sharding.TABLE_ROW_WISE, (DIM,), (2, 3)),
-    (Sharding.TABLE_COLUMN_WISE, (16, 8), (1, 0)),
-    (Sharding.GRID, (12, 12), (2, 3, 0, 1)),
+    ("table_row_wise", (2, 3)),
+    ("table_column_wise", (1, 0), (16, 8)),
+    ("grid_shard", (2, 3, 0, 1), (12, 12)),
 ]
 
 
@@ -246,6 +253,85 @@ def test_other_optimizers(variant):
     on_ranks(against_one_that_stays, 2, variant)
 
 
+def any_model(rng):
+    tables = []
+    for index in range(rng.randint(2, 6)):
+        pooling = rng.choice(["sum", "mean", "none"])
+        table = sw.Table(
+            name=f"t{index}",
+            rows=rng.choice([1, 5, 37, 5000]),
+            dim=rng.choice([8, 32, 48] + [1, 6] * (pooling != "none")),
+            pooling=pooling,
+            pooling_factor=2,
+            num_features=rng.randint(1, 2),
+            weighted=pooling == "sum" and rng.random() < 0.4,
+            dtype=rng.choice(["fp32", "fp16"]),
+            optimizer=rng.choice(["sgd", "adagrad", "rowwise_adagrad"]),
+        )
+        tables.append(table)
+    return sw.Model(tables=tables, batch_size=5, inference=rng.random() < 0.15)
+
+
+def any_plan(model, rng):
+    cluster, chosen = sw.Cluster.of("cpu", world_size=3), []
+    for table in model.tables:
+        layout = rng.choice(legal_layouts(table, model, cluster))
+        spread = layout.sharding.span(cluster) == 3
+        ranks = range(3) if spread else [rng.randrange(3) for _ in layout.widths]
+        chosen.append((layout.sharding, ranks, layout.widths))
+    return plan_for(model, chosen, 3)
+
+
+def row_totals(sharded):
+    """Each row's squared gradients so far, by Adagrad's sums: no plan changes those."""
+    totals = {}
+    for key, state in full_table_state(sharded).items():
+        widths = torch.tensor(sharded.plan.by_name[key.split(".")[-2]].layout.widths)
+        for sums in state.values():
+            totals[key] = (sums * widths if sums.shape[1] == len(widths) else sums).sum(1)
+    return totals
+
+
+def random_models(seeds, folder):
+    in_many_rounds()
+    for seed in seeds:
+        rng, ids = random.Random(seed), np.random.default_rng([seed, dist.get_rank()])
+        model = any_model(rng)
+        sharded, unsharded = sw.shard(Tables(model), any_plan(model, rng)), Tables(model, "cpu")
+        for through_disk in (False, False, True):
+            if not model.inference:
+                sum(each.square().sum() for each in sharded(draw_batch(model, ids))).backward()
+            weights, totals = sw.full_state_dict(sharded), row_totals(sharded)
+            if through_disk:
+                sw.save_checkpoint(sharded, folder)
+                sw.load_checkpoint(sharded := sw.shard(Tables(model), any_plan(model, rng)), folder)
+            else:
+                sharded = sw.reshard(sharded, any_plan(model, rng))
+            torch.testing.assert_close(sw.full_state_dict(sharded), weights, atol=0, rtol=0)
+            twins.close(row_totals(sharded), totals)
+            unsharded.float().load_state_dict(share(weights, dist.group.WORLD)[0])
+            batch = draw_batch(model, ids, ragged=True)
+            with torch.no_grad():
+                twins.close(sharded(batch), unsharded(batch))
+
+
+def test_random_models_keep_every_bit_and_their_outputs(tmp_path):
+    on_ranks(random_models, 3, range(4), tmp_path)
+
+
+def quantized():
+    table = sw.Table(name="t0", rows=9, dim=8, dtype="int8")
+    model = sw.Model(tables=[table], batch_size=2, inference=True)
+    module = Tables(model, "cpu")
+    sharded = sw.shard(module, plan_for(model, [whole(0)]))
+    with pytest.raises(sw.InputError, match="quantized tables cannot be resharded"):
+        sw.reshard(sharded, plan_for(model, [whole(1)]))
+
+
+def test_quantized_tables_are_refused():
+    on_ranks(quantized, 2)
+
+
 def refusals():
     good, other = plan_of({"a": rows(2)}), plan_of({"a": whole(1)})
     pair, last = Pair(good), dist.get_rank() == 1
@@ -275,3 +361,50 @@ def refusals():
 
 def test_all_ranks_refuse_together_and_the_old_model_trains_on():
     on_ranks(refusals, 2)
+
+
+def compiled():
+    pair, counter = Pair(plan_of({})), CompileCounter()
+    pair.sharded = torch.compile(pair.sharded, backend=counter, fullgraph=True, dynamic=True)
+    pair.train()
+    graphs = counter.frame_count
+    for plan in random_plans(3, 3, "adagrad"):
+        pair.reshard(plan)
+        pair.train()
+    pair.check()
+    assert counter.frame_count == graphs
+
+
+def test_a_compiled_model_is_not_compiled_again():
+    on_ranks(compiled, 2)
+
+
+def peak_of_moves():
+    """Each move's peak of resident memory, over what the larger of its two plans needs."""
+
+    def status_mib(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    def tables_mib(plan):
+        own = [s for table in plan.tables for s in table.shards if s.rank == dist.get_rank()]
+        return sum(8 * shard.size[0] * shard.size[1] for shard in own) / 2**20
+
+    twins.ROWS.update(a=700_000, b=700_000)  # 128 MiB each, with Adagrad's state.
+    start, halves = (whole(0), whole(1)), columns((1, 0))
+    walk = [start, start[::-1], (rows(2), rows(2)), (halves, halves), (copies(2), whole(0)), start]
+    plans = [plan_of({"a": a, "b": b}) for a, b in walk]
+    sharded, extras, stale = sw.shard(twins.Net(), plans[0]), [], []
+    gc.collect()
+    rest = status_mib("VmRSS") - tables_mib(plans[0])
+    for old, new in pairwise(plans):
+        stale.append(sharded.state_dict())  # A user's views must not keep the old memory.
+        Path("/proc/self/clear_refs").write_text("5")
+        sharded = sw.reshard(sharded, new)
+        extras.append(status_mib("VmHWM") - rest - max(tables_mib(old), tables_mib(new)))
+    return extras
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak counter")
+def test_no_rank_holds_a_second_copy():
+    for extras in on_ranks(peak_of_moves, 2):
+        assert max(extras) < 48

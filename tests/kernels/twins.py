@@ -12,8 +12,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import shardwise as sw
 from shardwise.kernels.collect import full_table_state
-from shardwise.planner.costing import cost_plan
-from shardwise.spec.layout import Kernel, Layout, Placement, Sharding
+from tests.kernels.plans import plan_for
 
 DIM, BATCH, LR, EPS = 24, 6, 0.05, 1e-2
 ROWS = {"a": 23, "b": 40, "c": 11, "s": 31, "t": 16}
@@ -21,36 +20,30 @@ POOLED, SEQUENCE = "abc", "st"
 
 
 def whole(rank):
-    return Sharding.TABLE_WISE, (DIM,), (rank,)
+    return "table_wise", (rank,)
 
 
 def rows(world):
-    return Sharding.ROW_WISE, (DIM,), tuple(range(world))
+    return "row_wise", range(world)
 
 
 def copies(world):
-    return Sharding.DATA_PARALLEL, (DIM,), tuple(range(world))
+    return "data_parallel", range(world)
 
 
 def columns(ranks, widths=None):
-    return Sharding.COLUMN_WISE, widths or (DIM // len(ranks),) * len(ranks), ranks
+    return "column_wise", ranks, widths or (DIM // len(ranks),) * len(ranks)
 
 
 def plan_of(layouts, optimizer="adagrad", ranks_per_host=None, world_size=None):
-    """`layouts` gives (sharding, widths, ranks) by table. The rest are whole on rank 0."""
+    """The tables that `layouts` does not name are whole on rank 0."""
     tables = [
         sw.Table(name=name, rows=count, dim=DIM, pooling="sum" if name in POOLED else "none")
         for name, count in ROWS.items()
     ]
-    placements = []
-    for name, count in ROWS.items():
-        sharding, widths, ranks = layouts.get(name, whole(0))
-        kernel = Kernel.DENSE if sharding is Sharding.DATA_PARALLEL else Kernel.FUSED
-        placements.append(Placement(name, count, Layout(sharding, kernel, widths), ranks))
     model = sw.Model(tables=tables, batch_size=BATCH, optimizer=optimizer)
-    world_size = world_size or dist.get_world_size()
-    cluster = sw.Cluster.of("cpu", world_size=world_size, ranks_per_host=ranks_per_host)
-    return cost_plan(model, cluster, placements)
+    layouts = [layouts.get(name, whole(0)) for name in ROWS]
+    return plan_for(model, layouts, world_size or dist.get_world_size(), ranks_per_host)
 
 
 class Net(nn.Module):
