@@ -22,8 +22,8 @@ from shardwise.common.errors import ShardwiseWarning
 from shardwise.common.files import write_text
 from shardwise.common.runtime import has_runtime
 from shardwise.devices.detect import this_cpu
-from shardwise.reports.comparison import TORCHREC_OVERRUN
 from shardwise.reports.document import Grid, Section
+from shardwise.reports.entries import TORCHREC_OVERRUN
 from shardwise.reports.markdown import markdown
 from shardwise.reports.text import figure
 

@@ -18,7 +18,8 @@ from shardwise.cli.progress import progress
 from shardwise.cli.several import several
 from shardwise.common.errors import InputError, NoPlanError
 from shardwise.devices.cluster import Cluster
-from shardwise.reports.comparison import TORCHREC_TIME_LIMIT_S, compare
+from shardwise.reports.comparison import compare
+from shardwise.reports.entries import TORCHREC_TIME_LIMIT_S
 
 
 @click.command("compare")
@@ -85,7 +86,7 @@ def command(
     with progress("Comparing") as tell:
         comparison = compare(
             model,
-            clusters or None,
+            clusters,
             strategies=strategy or None,
             plans=plans,
             measure=measure,

@@ -1,51 +1,33 @@
 """Strategies and saved plans side by side, over one or several clusters."""
 
-import importlib
 import math
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
+from pydantic import PositiveFloat, PositiveInt
+
 from shardwise import api
-from shardwise.common.deadline import Overdue, deadline
-from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, suggest
-from shardwise.common.runtime import has_runtime, require_runtime
+from shardwise.common.errors import InputError, suggest
+from shardwise.common.runtime import require_runtime
+from shardwise.common.schema import Record
 from shardwise.common.units import format_bytes
 from shardwise.devices.cluster import Cluster
-from shardwise.kernels.scaling import cap_plan_rows, cap_rows
-from shardwise.planner.budget import Budget, Progress
-from shardwise.planner.costing import overflow
+from shardwise.kernels.scaling import cap_rows
+from shardwise.planner.budget import Progress
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section
+from shardwise.reports.entries import Entry, measured, planned, saved
 from shardwise.reports.figures import Row
 from shardwise.reports.report import Report
-from shardwise.reports.text import counted, figure, one_line
+from shardwise.reports.text import figure
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
-#: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
-TORCHREC_TIME_LIMIT_S = 20.0
-#: It looks at the clock only between proposals. At this many times the limit it is interrupted.
-TORCHREC_OVERRUN = 2
 
-
-@dataclass(frozen=True)
-class Entry:
-    """One strategy or saved plan on one cluster: a plan, or the reason that there is none."""
-
-    name: str
-    cluster: Cluster
-    plan: Plan | None = None
-    reason: str | None = None
-    planning_s: float | None = None
-    measured_ms: float | None = None
-    why_unmeasured: str | None = None
-
-    @property
-    def usable(self) -> Plan | None:
-        """A plan that was not made here may come with a reason: it does not fit, or is not safe."""
-        return None if self.reason else self.plan
+class _Limits(Record):
+    time_limit: PositiveFloat | None = None
+    max_rows: PositiveInt | None = None
 
 
 def compare(
@@ -66,26 +48,28 @@ def compare(
     `max_rows` shortens the tables first, so that they fit. `time_limit` is each search's seconds.
     """
     tell = progress or (lambda _: None)
-    Budget(time_limit)  # Refuses a bad limit before any work.
-    names = _strategy_names(strategies)
-    saved = [_saved(name, plan, model, max_rows) for name, plan in (plans or {}).items()]
-    if max_rows:
-        model = cap_rows(model, max_rows)
-    if clusters is None:
-        clusters = [entry.cluster for entry in saved]
-    wanted = list(dict.fromkeys([clusters] if isinstance(clusters, Cluster) else clusters))
-    if not wanted:
-        raise InputError("there is nothing to compare on. Give a cluster, or saved plans.")
-    if clash := [entry.name for entry in saved if entry.name in names]:
+    limits = _Limits.parse({"time_limit": time_limit, "max_rows": max_rows})
+    names, plans = _strategy_names(strategies), plans or {}
+    if not (isinstance(plans, Mapping) and all(isinstance(p, Plan) for p in plans.values())):
+        raise InputError('plans must map names to plans. Write plans={"mine": plan}.')
+    if clash := [name for name in plans if name in names]:
         raise InputError(f"a saved plan and a strategy are both {clash[0]!r}. Rename the plan.")
+    theirs = [plan.cluster for plan in plans.values()]
+    wanted = [clusters] if isinstance(clusters, Cluster) else list(clusters or theirs)
+    if not (wanted and (names or plans) and all(isinstance(c, Cluster) for c in wanted)):
+        raise InputError("give clusters from Cluster.of and strategies to compare, or saved plans.")
     if measure:
         require_runtime("measuring plans")
+    given = [saved(name, plan, model, limits.max_rows) for name, plan in plans.items()]
+    if limits.max_rows:
+        model = cap_rows(model, limits.max_rows)
     entries: list[Entry] = []
-    for cluster in dict.fromkeys([*wanted, *(entry.cluster for entry in saved)]):
-        group = [_planned(n, model, cluster, time_limit, tell) for n in names if cluster in wanted]
-        group += [entry for entry in saved if entry.cluster == cluster]
-        entries += _measured(group, tell) if measure else group
-    return Comparison(model, tuple(entries), max_rows)
+    for cluster in dict.fromkeys([*wanted, *theirs]):
+        here = names if cluster in wanted else []
+        group = [planned(name, model, cluster, limits.time_limit, tell) for name in here]
+        group += [entry for entry in given if entry.cluster == cluster]
+        entries += measured(group, tell) if measure else group
+    return Comparison(model, tuple(entries), limits.max_rows)
 
 
 def _strategy_names(strategies: str | Iterable[str] | None) -> list[str]:
@@ -96,85 +80,6 @@ def _strategy_names(strategies: str | Iterable[str] | None) -> list[str]:
         if name not in api.STRATEGIES:
             raise InputError(f"there is no strategy {name!r}. {suggest(name, api.STRATEGIES)}")
     return names
-
-
-def _planned(
-    strategy: str, model: Model, cluster: Cluster, time_limit: float | None, tell: Progress
-) -> Entry:
-    stage = f"{strategy} on {cluster.describe()}"
-    tell(stage)
-
-    def search(limit_s: float | None) -> Entry:
-        start = time.perf_counter()
-        plan = api.plan(
-            model,
-            cluster,
-            strategy=strategy,
-            time_limit=limit_s,
-            progress=lambda news: tell(f"{stage}: {news}"),
-        )
-        planning_s = time.perf_counter() - start
-        return Entry(strategy, cluster, plan, _fault(plan), planning_s)
-
-    if strategy != "torchrec":
-        try:
-            return search(time_limit)
-        except NoPlanError as error:
-            return Entry(strategy, cluster, reason=one_line(error))
-    if not has_runtime():
-        return Entry(strategy, cluster, reason="TorchRec is not installed.")
-    limit_s = time_limit or TORCHREC_TIME_LIMIT_S
-    try:
-        require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
-        importlib.import_module("shardwise.kernels.stock_planner")
-        with deadline(TORCHREC_OVERRUN * limit_s):
-            return search(limit_s)
-    except ShardwiseError as error:
-        reason = one_line(error)
-    except Overdue:
-        reason = (
-            f"TorchRec's planner had no plan after {TORCHREC_OVERRUN * limit_s:g} s, and was "
-            f"stopped. Raise the time limit, now {limit_s:g} s."
-        )
-    return Entry(strategy, cluster, reason=reason)
-
-
-def _saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
-    try:
-        if (plan.model, plan.cost_model) != (model, "shardwise"):
-            plan = api.evaluate(plan, model)
-    except ShardwiseError as error:
-        return Entry(name, plan.cluster, reason=one_line(error))
-    plan = cap_plan_rows(plan, max_rows) if max_rows else plan
-    return Entry(name, plan.cluster, plan, _fault(plan))
-
-
-def _fault(plan: Plan) -> str | None:
-    if reason := overflow(plan):
-        return f"estimated not to fit: {reason}"
-    try:
-        plan.validate()
-    except InputError as error:
-        return f"not safe to run: {error}"
-    return None
-
-
-def _measured(entries: list[Entry], tell: Progress) -> list[Entry]:
-    """The plans of one cluster, timed in turns. Those that place every table alike run once."""
-    from shardwise.kernels.run import measure
-
-    distinct = {entry.usable.tables: entry.usable for entry in entries if entry.usable}
-    if not distinct:
-        return entries
-    tell(f"timing {counted(len(distinct), 'plan')} on {entries[0].cluster.describe()}")
-    try:
-        timings = dict(zip(distinct, measure(list(distinct.values())), strict=True))
-    except ShardwiseError as error:
-        return [replace(entry, why_unmeasured=one_line(error)) for entry in entries]
-    return [
-        replace(e, measured_ms=timings[e.usable.tables].median_ms) if e.usable else e
-        for e in entries
-    ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -259,8 +164,8 @@ class Comparison(Report):
             sections.append(_best_of_each(self._groups))
         for label, entries in self._groups.items():
             sections.append(_side_by_side(label, entries))
-            if planned := {entry.name: entry.plan for entry in entries if entry.plan}:
-                sections.append(_by_phase(label, planned))
+            if by_name := {entry.name: entry.plan for entry in entries if entry.plan}:
+                sections.append(_by_phase(label, by_name))
         return sections
 
 
@@ -284,7 +189,7 @@ def _best_of_each(groups: Mapping[str, Sequence[Entry]]) -> Section:
 def _side_by_side(label: str, entries: Sequence[Entry]) -> Section:
     longest_ms = max((entry.plan.step_ms for entry in entries if entry.plan), default=0)
     best = _best(entries).plan
-    measured = any(entry.measured_ms is not None for entry in entries)
+    timed = any(entry.measured_ms is not None for entry in entries)
     rows: list[list[Cell]] = []
     for entry in entries:
         if not (plan := entry.plan):
@@ -301,9 +206,9 @@ def _side_by_side(label: str, entries: Sequence[Entry]) -> Section:
             format_bytes(plan.intra_host_bytes + plan.inter_host_bytes),
             "-" if entry.planning_s is None else f"{entry.planning_s:.2f}",
         ]
-        rows.append(row + [figure(entry.measured_ms) if entry.measured_ms else "-"] * measured)
+        rows.append(row + [figure(entry.measured_ms) if entry.measured_ms else "-"] * timed)
     headers = ["strategy", "estimated ms", "", "vs best", "imbalance", "peak memory"]
-    headers += ["traffic", "planning s", *["measured ms"] * measured]
+    headers += ["traffic", "planning s", *["measured ms"] * timed]
     grid = Grid(headers, "<><".ljust(len(headers), ">"), rows)
     return Section(f"On {label}", grid=grid, sentences=_notes(entries))
 

@@ -24,21 +24,24 @@ if TYPE_CHECKING:
 def diff(old: Plan, new: Plan) -> "Difference":
     """Compare two plans. `old` is costed under `new`'s traffic, where its shards still apply."""
     move = move_cost(old, new)
-    if (old.model, old.cluster, old.cost_model) == (new.model, new.cluster, new.cost_model):
-        return Difference(old, new, move, "")
     if move.added or move.removed:
-        basis = "The plans hold different tables, so their steps do different work."
+        note = "The plans hold different tables, so their steps do different work."
     elif old.cluster.world_size != new.cluster.world_size:
-        basis = "The world sizes differ, so their steps take in different numbers of samples."
+        note = "The world sizes differ, so their steps take in different numbers of samples."
     else:
         try:
-            old, new = api.evaluate(old, new.model, new.cluster), api.evaluate(new)
-            basis = "The old plan is costed anew, with the new plan's model and cluster."
-            if reason := overflow(old):
-                basis += f" It no longer fits: {reason}."
+            before, after = (
+                api.evaluate(plan, new.model, new.cluster, cost_model=new.cost_model)
+                for plan in (old, new)
+            )
         except ShardwiseError as error:
-            basis = f"The old step is as saved, since the old plan no longer applies: {error}"
-    return Difference(old, new, move, basis)
+            note = f"The steps are as saved, as the old plan cannot be costed anew: {error}"
+        else:
+            note = "" if before is old else "The old plan is costed anew, on the new plan's terms."
+            if reason := overflow(before):
+                note = f"The old plan no longer fits: {reason}."
+            old, new = before, after
+    return Difference(old, new, move, (note,) if note else ())
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +52,7 @@ class Difference(Report):
     _new: Plan
     _move: Move
     #: What to know when setting the two steps side by side.
-    _basis: str
+    _notes: tuple[str, ...]
 
     _columns = ("table", "change", "old", "new", "moved_bytes")
 
@@ -75,6 +78,11 @@ class Difference(Report):
     def ranks(self) -> "pd.DataFrame":
         return to_frame(self._rank_rows())
 
+    @property
+    def _changes(self) -> dict[str, tuple[str, ...]]:
+        move = self._move
+        return {"changed": move.changed, "added": move.added, "removed": move.removed}
+
     def _rank_rows(self) -> list[Row]:
         pairs = zip(self._move.sent_bytes, self._move.received_bytes, strict=True)
         return [
@@ -84,9 +92,8 @@ class Difference(Report):
 
     def _rows(self) -> list[Row]:
         move, plans = self._move, (self._old, self._new)
-        changes = {"changed": move.changed, "added": move.added, "removed": move.removed}
         rows = []
-        for change, names in changes.items():
+        for change, names in self._changes.items():
             for name in names:
                 places = [
                     describe_placement(p.by_name[name]) if name in p.by_name else "" for p in plans
@@ -103,7 +110,7 @@ class Difference(Report):
             "moved_bytes": self.moved_bytes,
             "move_ms": self.move_ms,
             "break_even_steps": self.break_even_steps,
-            "notes": [self._basis] if self._basis else [],
+            "notes": self._notes,
             "ranks": self._rank_rows(),
         }
 
@@ -120,8 +127,7 @@ class Difference(Report):
 
     def _summary(self) -> Section:
         old, new, move = self._old, self._new, self._move
-        changes = {"changed": move.changed, "added": move.added, "removed": move.removed}
-        counts = [f"{len(names):,} {change}" for change, names in changes.items() if names]
+        counts = [f"{len(names):,} {change}" for change, names in self._changes.items() if names]
         kept = len(new.tables) - len(move.changed) - len(move.added)
         clusters = dict.fromkeys(plan.cluster.describe() for plan in (old, new))
         peaks = (format_bytes(fullest(plan).memory_bytes) for plan in (old, new))
@@ -136,7 +142,7 @@ class Difference(Report):
             ("Device", new.cluster.provenance()),
         ]
         title = f"Difference between two plans for {new.model.name}"
-        return Section(title, facts, sentences=[self._basis] if self._basis else [])
+        return Section(title, facts, sentences=self._notes)
 
     def _gain(self) -> str:
         if not self.gain_ms:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from shardwise import api
 from shardwise.common.units import format_bytes
 from shardwise.planner.costing import costs_for
 from shardwise.planner.explain import Alternative, alternatives, binding
@@ -26,6 +27,7 @@ def explain(plan: Plan, table: str | None = None) -> Report:
 
     The report's `frame` has a row for each phase, or for each of the table's options.
     """
+    plan = api.evaluate(plan, cost_model=plan.cost_model)  # On the same terms as the options.
     if table is None:
         return _Bottleneck(plan, tuple(binding(plan)))
     return _Choice(plan, table, tuple(alternatives(plan, table)))

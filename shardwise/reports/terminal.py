@@ -119,4 +119,7 @@ class _Page:
             full, empty = "█░" if self.encoding.startswith("utf") else "#."
             filled = min(width, round(cell.share * width))
             return [full * filled + empty * (width - filled)]
-        return chop_cells(cell, width) if cell_len(cell) > width else [cell]
+        if cell_len(cell) <= width:
+            return [cell]
+        lines = textwrap.wrap(cell, width, break_long_words=False, break_on_hyphens=False)
+        return [part for line in lines for part in chop_cells(line, width)]

@@ -1,7 +1,7 @@
 import sys
 
 from benchmarks import report
-from shardwise.reports import comparison
+from shardwise.reports import entries
 from tests.reports.plans import SHOP
 
 
@@ -11,7 +11,7 @@ def test_the_benchmark_rewrites_only_its_part_of_the_page(tmp_path, monkeypatch)
     SHOP.save(tmp_path / "shop.yaml")
     flags = ["--world-size", "2", "--page", str(page), "--examples"]
     monkeypatch.setattr(sys, "argv", ["report", str(tmp_path / "shop.yaml"), *flags])
-    monkeypatch.setattr(comparison, "has_runtime", lambda: False)
+    monkeypatch.setattr(entries, "has_runtime", lambda: False)
     report.main()
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "stale" in lines) == ("before", "after", False)

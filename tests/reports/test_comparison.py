@@ -7,7 +7,7 @@ import pytest
 import shardwise as sw
 from shardwise.api import STRATEGIES
 from shardwise.cli.main import run
-from shardwise.reports import comparison
+from shardwise.reports import entries
 from tests.reports.plans import SHOP, model_of, shop_plan
 
 FOUR = sw.Cluster.of("h100", 4)
@@ -27,7 +27,7 @@ def rows_of(capsys, *args):
 
 
 def test_every_strategy_has_a_row_and_none_beats_the_ilp(monkeypatch):
-    monkeypatch.setattr(comparison, "has_runtime", lambda: False)
+    monkeypatch.setattr(entries, "has_runtime", lambda: False)
     result = sw.compare(SHOP, FOUR, plans={"mine": shop_plan()})
     frame = result.frame.set_index("strategy")
     assert list(frame.index) == [*STRATEGIES, "mine"]
@@ -60,7 +60,7 @@ def test_torchrecs_planner_stands_beside_ours():
 
 
 def test_torchrecs_planner_is_limited_by_default_and_a_row_says_so(monkeypatch):
-    monkeypatch.setattr(comparison, "TORCHREC_TIME_LIMIT_S", 0.05)
+    monkeypatch.setattr(entries, "TORCHREC_TIME_LIMIT_S", 0.05)
     model = model_of([(f"t{i}", 10_000 + i, 128, 5) for i in range(150)])
     row = sw.compare(model, sw.Cluster.of("h100", 16), strategies="torchrec").frame.iloc[0]
     assert pd.isna(row["step_ms"])
@@ -123,6 +123,22 @@ def test_saved_plans_bring_their_model_and_cluster(model, capsys):
 def test_refusals(args, status, message, capsys):
     assert run(["compare", *args.split()]) == status
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"clusters": "h100"}, "Cluster.of"),
+        ({}, "saved plans"),
+        ({"plans": [shop_plan()]}, "map names to plans"),
+        ({"plans": {"ilp": shop_plan()}}, "Rename the plan"),
+        ({"clusters": FOUR, "max_rows": -1}, "max_rows"),
+        ({"clusters": FOUR, "time_limit": float("nan")}, "time_limit"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(sw.InputError, match=message):
+        sw.compare(SHOP, **arguments)
 
 
 def test_measured_steps_stand_beside_the_estimates():

@@ -50,6 +50,15 @@ def test_each_options_step_is_that_of_the_plan_with_it():
         assert row.step_ms == pytest.approx(cost_plan(SHOP, plan.cluster, placements).step_ms)
 
 
+def test_a_saved_plan_keeps_its_bound_unless_its_figures_are_stale():
+    plan = shop_plan()
+    saved = sw.Plan.from_json(replace(plan, bound_ms=plan.step_ms, stop_reason="optimal").to_json())
+    assert "proven optimal" in str(sw.explain(saved))
+    stale = replace(saved, ranks=shop_plan(brand_rank=0).ranks, step_ms=99.0)
+    assert f"{plan.step_ms:.3f} ms estimated" in str(sw.explain(stale))
+    assert "proven optimal" not in str(sw.explain(stale))
+
+
 def test_a_better_option_is_owned_up_to():
     assert "would shorten the step by an estimated" in str(sw.explain(lopsided_plan(), "hot"))
 
