@@ -57,10 +57,11 @@ def build_collection(
         sharded = QuantizedSequence if blueprint.quantized else ShardedSequence
     twin = unsharded(tables=configs, device=torch.device("meta"), **blueprint.options)
     for table, weight in zip(blueprint.tables.values(), twin.parameters(), strict=True):
-        # TorchRec batches the tables whose keywords agree. The key parts those of two optimizers.
-        weight._optimizer_kwargs = [
-            table.optimizer.fused_params() | {"_batch_key": id(table.optimizer)}
-        ]
+        # TorchRec gives one kernel to the tables whose keywords agree. The key parts those of two
+        # optimizers, and cached ones by width, as FBGEMM pads a cache's rows to the widest table's.
+        layout = placements[table.config.name].layout
+        key = (id(table.optimizer), layout.cache_fraction and max(layout.widths))
+        weight._optimizer_kwargs = [table.optimizer.fused_params() | {"_batch_key": key}]
     wire = CommType(plan.model.wire_dtype)
     return sharded(
         blueprint,

@@ -1,0 +1,101 @@
+"""Each refusal in `spec.rules`, against what plain DistributedModelParallel does with that plan.
+
+If one of these fails, TorchRec has mended something, and the rule can go.
+"""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed import DistributedModelParallel
+
+import shardwise as sw
+from shardwise.kernels.bridge import parameter_sharding, placement_of, to_torchrec
+from shardwise.kernels.synthetic import Tables, draw_batch
+from shardwise.kernels.table_optimizer import TORCH_CLASSES
+from shardwise.spec import rules
+from tests.kernels.plans import plan_of
+from tests.kernels.test_matrix import TWO_HOSTS
+from tests.ranks import on_ranks
+
+WHOLE, ROWS = ("table_wise", [0]), ("row_wise", [0, 1])
+MEAN, SEQUENCE = {"pooling": "mean"}, {"pooling": "none"}
+#: What the rule says, and what TorchRec does: the first table is the one at fault.
+REFUSED = {
+    "wrong means": ("wrong", [(("grid_shard", [0, 1, 0, 1], (12, 12)), MEAN)]),
+    "multiple of 4": ("fails", [(("column_wise", [0, 1], (18, 6)), {})]),
+    "empty shard": ("fails", [(ROWS, {"rows": 1})]),
+    "no fused Adam": ("fails", [(WHOLE, {"optimizer": "adam"})]),
+    "no BF16": ("fails", [(WHOLE, {"dtype": "bf16"})]),
+    "sequence tables run only": ("fails", [(("table_row_wise", [0, 1]), SEQUENCE)]),
+    "equally wide": ("fails", [(("column_wise", [0, 1], (16, 8)), SEQUENCE)]),
+}
+MENDED = {
+    "other tables too": ("wrong", [(ROWS, MEAN), (WHOLE, {})]),
+    "all of a sequence collection's": (
+        "fails",
+        [
+            (("column_wise", [0, 1], (12, 12)), SEQUENCE),
+            (("column_wise", [0] * 3, (8,) * 3), SEQUENCE),
+        ],
+    ),
+}
+
+
+def stock_matches(plan):
+    torch.manual_seed(0)
+    whole, tables = Tables(plan.model, "cpu"), Tables(plan.model)
+    optimizer = TORCH_CLASSES[plan.model.optimizer_of(plan.model.tables[0])]
+    _apply_optimizer_in_backward(optimizer, tables.parameters(), {"lr": 0.1})
+    stock = DistributedModelParallel(tables, plan=to_torchrec(plan, tables, "cpu"))
+    stock.load_state_dict(whole.state_dict())
+    batch = draw_batch(plan.model, np.random.default_rng(dist.get_rank()))
+    got, expected = stock.module.by_key(batch), whole.by_key(batch)
+    sum(output.sum() for output in got.values()).backward()
+    return all(torch.allclose(got[key], expected[key], atol=1e-5) for key in expected)
+
+
+def stock_outcome(plan):
+    try:
+        return "right" if all(on_ranks(stock_matches, 2, plan, timeout_s=100)) else "wrong"
+    except sw.ShardwiseError:
+        return "fails"
+
+
+def test_torchrec_is_right_under_a_plan_that_no_rule_refuses():
+    plan = plan_of([(ROWS, {}), (WHOLE, MEAN), (("column_wise", [1, 0], (12, 12)), SEQUENCE)])
+    plan.validate()
+    assert stock_outcome(plan) == "right"
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_refused_plan_really_goes_wrong(reason):
+    outcome, cases = REFUSED[reason]
+    plan = plan_of(cases)
+    with pytest.raises(sw.InputError, match=reason):
+        plan.validate()
+    assert stock_outcome(plan) == outcome
+
+
+@pytest.mark.parametrize("reason", MENDED)
+def test_what_only_shard_gets_right_is_kept_from_torchrec(reason):
+    outcome, cases = MENDED[reason]
+    plan = plan_of(cases)
+    plan.validate()
+    assert reason in rules.stock_refusal(plan.model.tables[0], plan.tables[0].layout, plan.model)
+    assert stock_outcome(plan) == outcome
+
+
+def test_placements_survive_the_way_to_torchrec_and_back():
+    for placement in plan_of([(layout, {}) for layout in TWO_HOSTS], 4, 2).tables:
+        theirs = parameter_sharding(placement, "cuda", 2)
+        assert placement_of(placement.name, placement.rows, 24, theirs, 4) == placement
+
+
+def test_uneven_row_blocks_from_torchrec_are_refused():
+    theirs = parameter_sharding(plan_of([(ROWS, {})]).tables[0], "cpu", 2)
+    first, second = theirs.sharding_spec.shards
+    first.shard_sizes[0], second.shard_offsets[0], second.shard_sizes[0] = 3, 3, 20
+    with pytest.raises(sw.InputError, match="Use equal blocks"):
+        placement_of("t0", 23, 24, theirs, 2)
