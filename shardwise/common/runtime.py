@@ -43,7 +43,7 @@ def require_runtime(purpose: str) -> None:
             if isinstance(error, ModuleNotFoundError) and error.name == name:
                 cause = f"{title} is not installed."
             else:
-                summary = str(error).strip().partition("\n")[0][:300]
+                summary = str(error.__cause__ or error).strip().partition("\n")[0][:300]
                 cause = f"{title} does not load ({summary}).{_diagnosis(summary)}"
             raise ShardwiseError(
                 f"{purpose} needs torch, FBGEMM and TorchRec, and {cause}\n{install_advice()}"
@@ -75,6 +75,11 @@ def _diagnosis(failure: str) -> str:
         return f" FBGEMM's CUDA and CPU builds have overwritten each other. {_UNINSTALL}"
     if torch and cuda and (torch.endswith("+cpu") or "libtorch_cuda" in failure):
         return f" FBGEMM's CUDA build cannot load beside a CPU build of torch. {_UNINSTALL}"
+    if cuda and ("libnvidia-ml" in failure or "libcuda.so" in failure):
+        return (
+            " FBGEMM's CUDA build needs NVIDIA's driver. Install that, or run "
+            "`pip uninstall -y fbgemm-gpu` and install for CPUs."
+        )
     fbgemm = cuda or cpu
     if torch and fbgemm and torch.startswith("2.") and fbgemm.startswith("1."):
         wanted = int(torch.split(".")[1]) - _MINOR_OFFSET

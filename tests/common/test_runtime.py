@@ -28,13 +28,14 @@ def test_a_missing_runtime_prints_the_routes_that_the_manual_gives(monkeypatch):
         ({"torch": "2.14.1", "fbgemm-gpu-cpu": "1.8.0"}, "torch 2.14.1, which needs FBGEMM 1.9"),
         ({"torch": "2.13.0+cpu", "fbgemm-gpu": "1.8.0"}, "CUDA build cannot load beside a CPU"),
         ({"torch": "2.13.0", "fbgemm-gpu": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, "overwritten"),
-        ({"torch": "2.13.0", "fbgemm-gpu": "1.8.0"}, "(undefined symbol).\nTo run"),
+        ({"torch": "2.13.0", "fbgemm-gpu": "1.8.0"}, "CUDA build needs NVIDIA's driver"),
+        ({"torch": "2.13.0", "fbgemm-gpu-cpu": "1.8.0"}, "(no libnvidia-ml.so.1).\nTo run"),
     ],
 )
 def test_an_fbgemm_that_does_not_load_is_explained(monkeypatch, installed, message):
     def import_module(name):
         if name == "fbgemm_gpu":
-            raise OSError("undefined symbol")
+            raise OSError("Could not load this library") from OSError("no libnvidia-ml.so.1")
 
     monkeypatch.setattr(runtime, "import_module", import_module)
     monkeypatch.setattr(runtime, "_installed", installed.get)
