@@ -18,7 +18,7 @@ from shardwise.spec import modules
 from shardwise.spec.model import Model
 from shardwise.spec.table import Table
 
-#: Rows in each list of a sketch: over all tables, and the least and the most for one.
+#: Assumed: rows in each list of a sketch: over all tables, and the least and the most for one.
 TOTAL_CAPACITY, MIN_CAPACITY, MAX_CAPACITY = 2**22, 2**10, 2**16
 
 

@@ -13,7 +13,8 @@ REQUIRED = ("name", "rows", "dim")
 WHOLE_NUMBERS = ("rows", "dim", "num_features", "count", "min_width")
 FRACTIONS = ("pooling_factor", "bags_per_sample", "zipf", "cache_fraction")
 #: `count` stands for that many like tables, and `feature_names` for their number.
-COLUMNS = (*(key for key in Table.known_keys() if key != "constraint"), "count", "feature_names")
+SHORTHAND = ("count", "feature_names")
+COLUMNS = (*(key for key in Table.known_keys() if key != "constraint"), *SHORTHAND)
 
 #: How alike two names are, from 0 to 1, when one is taken for a misspelling of the other.
 _NEAR = 0.7

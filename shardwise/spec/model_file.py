@@ -14,7 +14,7 @@ from shardwise.common.schema import Location, Record, UnknownKeyError, Where, do
 from shardwise.spec import columns, tabular
 from shardwise.spec.columns import Entry
 from shardwise.spec.model import MAX_TABLES, Model
-from shardwise.spec.table import Table
+from shardwise.spec.table import DataType, Table
 
 FORMAT_VERSION = 1
 
@@ -26,6 +26,12 @@ class _Shorthand(Record):
 
     count: int | None = Field(default=None, gt=0, le=MAX_TABLES)
     feature_names: tuple[str, ...] | None = None
+
+
+class _EveryTable(Record):
+    """The arguments that replace a field of every table."""
+
+    dtype: DataType | None = None
 
 
 def example_names() -> list[str]:
@@ -138,9 +144,7 @@ def _counted(entries: Iterable[Entry]) -> list[tuple[Entry, int | None]]:
     counted, total = [], 0
     for entry in entries:
         fields, count = entry.fields, None
-        if short := {
-            name: fields.pop(name) for name in ("count", "feature_names") if name in fields
-        }:
+        if short := {name: fields.pop(name) for name in columns.SHORTHAND if name in fields}:
             shorthand = _Shorthand.parse(short, entry.where)
             count = shorthand.count
             if shorthand.feature_names:
@@ -176,9 +180,7 @@ def _build(
     entries: Iterable[Entry], own: dict[str, Any], given: dict[str, Any], where: Where
 ) -> Model:
     """`own` are the source's fields, and `given` the caller's."""
-    shared = {"dtype": given.pop("dtype")} if "dtype" in given else {}
-    Table.parse({"name": "any", "rows": 1, "dim": 1, **shared})
-    tables = _tables(entries, shared)
+    tables = _tables(entries, _EveryTable.parse({"dtype": given.pop("dtype", None)}).to_data())
     if not tables:
         raise InputError(f"{where(())} lists no tables. Add them, each with name, rows and dim.")
     if "batch_size" not in {**own, **given}:
