@@ -84,7 +84,7 @@ def steps(results):
     return Section(
         "Estimated steps: the ILP's in ms, the others as multiples of it",
         grid=Grid(("model", "cluster", "ilp", *OTHERS), "<<>" + ">" * len(OTHERS), lines),
-        sentences=["A dash stands for no plan that fits. The means leave those out."],
+        sentences=["A dash means that no usable plan came out. The means leave those models out."],
     )
 
 
@@ -134,7 +134,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=2048)
     parser.add_argument("--optimizer")
     parser.add_argument("--examples", nargs="*", choices=CLUSTERS, default=list(CLUSTERS))
-    parser.add_argument("--torchrec-limit", type=float, default=8, metavar="SECONDS")
+    parser.add_argument("--torchrec-limit", type=float, default=6, metavar="SECONDS")
     parser.add_argument("--page", type=Path, default=PAGE, help="the page whose results to rewrite")
     args = parser.parse_args()
     page = args.page.read_text(encoding="utf-8") if args.page.exists() else f"{START}\n{END}\n"

@@ -17,9 +17,10 @@ from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
-TORCHREC_TIME_LIMIT_S = 20.0
-#: It looks at the clock only between proposals. At this many times the limit it is interrupted.
-TORCHREC_OVERRUN = 2
+TORCHREC_TIME_LIMIT_S = 15.0
+#: Its clock starts only once it has costed every option, so it may overrun its limit by far. At
+#: this many times the limit it is interrupted.
+TORCHREC_OVERRUN = 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def planned(
         reason = one_line(error)
     except Overdue:
         reason = (
-            f"TorchRec's planner had no plan after {TORCHREC_OVERRUN * limit_s:g} s, and was "
+            f"TorchRec's planner had not answered after {TORCHREC_OVERRUN * limit_s:g} s, and was "
             f"stopped. Raise the time limit, now {limit_s:g} s."
         )
     return Entry(strategy, cluster, reason=reason)

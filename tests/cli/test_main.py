@@ -35,6 +35,25 @@ def test_help_lists_every_command_without_loading_the_library():
     assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
 
 
+def test_reports_load_neither_torch_nor_pandas(tmp_path):
+    hostile_plan().save(tmp_path / "plan.json")
+    commands = [
+        "show plan.json -o plan.html",
+        "explain plan.json",
+        "diff plan.json plan.json",
+        "compare plan.json --strategy row_wise -o all.csv",
+        "size tzrec-taobao --device h100 --max-world-size 1",
+    ]
+    code = (
+        "import sys; from shardwise.cli.main import run;"
+        "assert not any(run(line.split()) for line in sys.argv[1:]);"
+        "assert not {'pandas', 'torch'} & set(sys.modules)"
+    )
+    args = [sys.executable, "-c", code, *commands]
+    done = subprocess.run(args, capture_output=True, text=True, cwd=tmp_path, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
 def documented_flags(heading):
     """The flags in the first column of a section's table, and in the shared groups it names."""
     section = re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", MANUAL, re.M | re.S | re.I)[1]
