@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ def read_blueprints(
     blueprints: dict[str, Blueprint] = {}
     distinct: list[TableOptimizer] = []
     tables = match_tables(module, model)
+    _refuse_tied_weights(module, tables)
     quantizing = {t.collection.path for n, t in tables.items() if model.by_name[n].dtype.quantized}
     for name, table in _in_output_order(tables):
         optimizer = _optimizer(table, name, model, options)
@@ -73,6 +75,15 @@ def read_blueprints(
     return blueprints
 
 
+def _refuse_tied_weights(module: nn.Module, tables: Mapping[str, ModuleTable]) -> None:
+    uses = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
+    if tied := [repr(name) for name, table in tables.items() if uses[id(table.weight)] > 1]:
+        raise InputError(
+            f"the weight of table {some(tied)} is tied to another parameter, and sharding would "
+            "untie them. To share a table, list all its features in one config."
+        )
+
+
 def _in_output_order(tables: Mapping[str, ModuleTable]) -> list[tuple[str, ModuleTable]]:
     """A quantized collection orders its outputs by pooling, as it does its submodules."""
     modules = dict.fromkeys(table.collection.module for table in tables.values())
@@ -85,6 +96,11 @@ def _optimizer(
     table: ModuleTable, name: str, model: Model, options: Mapping[str, Any]
 ) -> TableOptimizer:
     planned = model.optimizer_of(model.by_name[name])
+    if planned is None and table.optimizer:
+        raise InputError(
+            f"table {name!r} has an optimizer, but the plan is for inference and would not train "
+            "it. Plan for training, or leave the optimizer off."
+        )
     if planned is None or not table.weight.requires_grad:
         return table_optimizer.frozen()
     if own := table.optimizer:

@@ -53,7 +53,8 @@ def compare(plan: Plan, steps: int, seed: int = 0) -> dict[str, Difference]:
     twin = copy.copy(whole)
     twin._modules = {"collections": nn.ModuleList(whole.collections)}
     sharded = shard(twin, plan, **({} if model.inference else _OPTIONS))
-    trainers = {} if model.inference or rank else _trainers(whole.float(), plan)
+    whole.float()  # Kernels add up FP16 rows in FP32.
+    trainers = {} if model.inference or rank else _trainers(whole, plan)
     found = dict.fromkeys(model.by_name, Difference())
 
     def note(name: str, field: str, got: torch.Tensor, expected: torch.Tensor) -> None:

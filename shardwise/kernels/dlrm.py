@@ -88,7 +88,8 @@ class Trainer:
         torch.manual_seed(dist.get_rank())
         self._model, self._rng = plan.model, np.random.default_rng([1, dist.get_rank()])
         self.sharded = shard(DLRM(plan.model), plan, compile=compile)
-        self._optimizer = optimizer(self.sharded, torch.optim.Adam, lr=_DENSE_LR)
+        if not plan.model.inference:
+            self._optimizer = optimizer(self.sharded, torch.optim.Adam, lr=_DENSE_LR)
         self.losses: list[float] = []
 
     def time_ms(self) -> float:

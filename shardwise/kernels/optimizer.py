@@ -24,9 +24,10 @@ def optimizer(
     """
     model = unwrap(sharded)
     if not isinstance(model, ShardedModel):
+        raise InputError(f"a {type(model).__name__} is not sharded. Pass what shard() returned.")
+    if model.plan.model.inference:
         raise InputError(
-            f"a {type(model).__name__} has no tables that Shardwise trains. "
-            "Pass what shard() returned for a plan that trains."
+            "the plan is for inference, so its tables do not train. Plan for training."
         )
     return ModelOptimizer(model, optimizer_class, options)
 

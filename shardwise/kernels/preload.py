@@ -5,6 +5,10 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
+
+# Ctrl-C during these imports ends the server without a traceback.
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 for name in ("shardwise.kernels.launch", "torch._dynamo", "torchrec.distributed.model_parallel"):
     # Calibration runs with torch alone. A rank that needs a broken package reports it itself.

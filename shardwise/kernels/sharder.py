@@ -54,6 +54,8 @@ def shard(
         )
     hush()
     device = rank_device() if device is None else torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     blueprints: dict[str, Blueprint] = {}
 
     def check() -> Plan:

@@ -235,12 +235,32 @@ def check_what_would_go_wrong_is_refused_on_every_rank():
     refused("0 or more", lr=float("nan"))
     refused("lr would have no effect", with_optimizer(bags(), SGD), lr=0.1)
     refused("forward of its own", Scaled(bags("meta").embedding_bag_configs()))
+    tied = bags()
+    tied.embedding_bags["x"].weight = tied.embedding_bags["w"].weight
+    refused("'w', 'x' is tied", tied)
+    serving = plan_of_module(bags("meta"), inference=True)
+    refused("plan is for inference", with_optimizer(bags(), SGD), serving)
+    with pytest.raises(sw.InputError, match="plan is for inference"):
+        sw.optimizer(sw.shard(bags("meta"), serving))
     sums = plan.model.replace(tables=[table.replace(pooling="sum") for table in plan.model.tables])
     refused("wrong means", plan=plan_for(sums, [("grid_shard", [0, 1, 0, 1], (8, 8))] * 4))
     with pytest.warns(ShardwiseWarning, match="trains with adagrad, not sgd"):
         sharded = sw.shard(with_optimizer(bags(), Adagrad), plan)
     with pytest.raises(sw.InputError, match="lacks the features 'd'"):
         sharded(batch(0, keys=["a", "b", "c"]))
+
+
+def check_a_weighted_mean_is_the_weighted_sum_over_the_bags_length():
+    def weighted(pooling):
+        torch.manual_seed(0)
+        fields = {"feature_names": ["a"], "pooling": pooling}
+        configs = [torchrec.EmbeddingBagConfig(towers.ROWS, 16, name, **fields) for name in "wxyz"]
+        return torchrec.EmbeddingBagCollection(configs, is_weighted=True)
+
+    means, features = weighted(torchrec.PoolingType.MEAN), batch(0, weighted=True)
+    sums = weighted(torchrec.PoolingType.SUM)(features).values()
+    got = sw.shard(means, plan_of_module(means))(features).values()
+    torch.testing.assert_close(got, sums / features["a"].lengths().clamp(min=1).unsqueeze(1))
 
 
 def check_ids_weights_that_need_a_gradient_are_refused():
