@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from types import UnionType
 
 from pydantic import PositiveFloat
 
@@ -96,10 +97,9 @@ def _same_figures(fresh: Plan, plan: Plan) -> bool:
     return (fresh.model, fresh.cluster, fresh.ranks) == (plan.model, plan.cluster, plan.ranks)
 
 
-def _check_types(**arguments: tuple[object, object]) -> None:
+def _check_types(**arguments: tuple[object, type | UnionType]) -> None:
     makers = {"model": "load_model or Model.from_module", "cluster": "Cluster.of or Cluster.load"}
     for name, (value, expected) in arguments.items():
-        if not isinstance(value, expected):  # type: ignore[arg-type]
-            raise InputError(
-                f"{name} is a {type(value).__name__}. Pass what {makers.get(name, 'plan or Plan.load')} returns."
-            )
+        if not isinstance(value, expected):
+            maker = makers.get(name, "plan or Plan.load")
+            raise InputError(f"{name} is a {type(value).__name__}. Pass what {maker} returns.")

@@ -48,7 +48,8 @@ from shardwise.spec.plan import Plan
     "--from",
     "old_path",
     metavar="OLD_PLAN",
-    help="Count the cost of moving from this plan. Its cluster and, for a CSV, its model flags are the defaults.",
+    help="Count the cost of moving from this plan. "
+    "Its cluster and, for a CSV, its model flags are the defaults.",
 )
 @click.option(
     "--move-budget", metavar="SIZE", help="With --from: move at most this, such as 20GiB."

@@ -87,13 +87,12 @@ def memory_kind(kind: DeviceKind) -> str:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hold back TorchRec's warnings about objects that the user did not make."""
-    logger = logging.getLogger("torchrec")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logging.disable(before)
 
 
 class TorchRecCosts:

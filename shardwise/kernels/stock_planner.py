@@ -1,5 +1,6 @@
 """TorchRec's own planner as a baseline strategy."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams
 
+from shardwise.common.deadline import Overdue, deadline
 from shardwise.common.errors import InputError, NoPlanError
 from shardwise.estimators import torchrec as adapter
 from shardwise.kernels.bridge import placement_of
@@ -22,6 +24,10 @@ from shardwise.spec.modules import find_tables
 from shardwise.spec.plan import Plan
 from shardwise.spec.table import Table
 
+#: TorchRec's clock starts only once it has costed every option, so it may overrun its limit by
+#: far. At this many times the limit it is interrupted.
+OVERRUN = 3
+
 
 def stock_plan(job: Job, time_limit: float | None) -> Plan:
     """What `EmbeddingShardingPlanner` makes of the job, costed like any other plan.
@@ -29,18 +35,21 @@ def stock_plan(job: Job, time_limit: float | None) -> Plan:
     The plan comes back as TorchRec made it. Its notes say if it would not fit or not run right.
     """
     job.budget.tell("TorchRec's planner is searching")
-    started = time.monotonic()
+    limit_s, started = time_limit or math.inf, time.monotonic()
     try:
-        placements = _search(job, time_limit)
-    except (PlannerError, RuntimeError) as error:
+        with deadline(OVERRUN * limit_s):
+            placements = _search(job, time_limit)
+    except (PlannerError, RuntimeError, Overdue) as error:
+        if (took_s := time.monotonic() - started) > limit_s:
+            raise NoPlanError(
+                f"TorchRec's planner had not answered after {took_s:.0f} s, and was stopped. "
+                f"Raise the time limit, now {limit_s:g} s."
+            ) from None
         cause = str(error).strip().partition("\n")[0]
-        if time_limit and time.monotonic() - started > time_limit:
-            cause = f"It was stopped after {time_limit:g} s. Raise the time limit."
         raise NoPlanError(f"TorchRec's planner found no plan. {cause}") from None
-    plan = cost_plan(job.model, job.cluster, placements, job.costs)
+    reason = "time_limit" if time.monotonic() - started > limit_s else None
+    plan = replace(cost_plan(job.model, job.cluster, placements, job.costs), stop_reason=reason)
     notes = list(plan.notes)
-    if time_limit and time.monotonic() - started > time_limit:
-        notes.append(f"TorchRec's planner was stopped after {time_limit:g} s.")
     if reason := overflow(plan):
         notes.append(f"TorchRec's plan is estimated not to fit: {reason}.")
     try:

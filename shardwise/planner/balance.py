@@ -1,14 +1,17 @@
-"""Even out a plan by moving single shards between ranks, or swapping two."""
+"""Even out a plan by swapping shards between ranks: one for one, or a bundle for a bundle."""
 
 import numpy as np
 
 from shardwise.estimators.cost import Floats, Ints
+from shardwise.planner.budget import Budget
 from shardwise.planner.problem import HOST, MEMORY, TIME
 from shardwise.planner.slots import MAX_EXPONENT
 from shardwise.planner.state import State, pool_excess
 
 #: One step weighs at most so many shards of a busy rank against so many shards elsewhere.
 MAX_OWN, MAX_OTHERS = 8, 256
+#: Bundles hold up to so many small shards.
+MAX_BUNDLE = 12
 
 
 class Balancer:
@@ -17,8 +20,8 @@ class Balancer:
     Each rank also has an empty shard, and swapping with that is a move.
     """
 
-    def __init__(self, state: State, rng: np.random.Generator) -> None:
-        self.state, self.rng, problem = state, rng, state.problem
+    def __init__(self, state: State, rng: np.random.Generator, budget: Budget) -> None:
+        self.state, self.rng, self.budget, problem = state, rng, budget, state.problem
         self.owners = [
             (item, option, slots)
             for item, (option, slots) in state.picks.items()
@@ -30,6 +33,7 @@ class Balancer:
         self.shards = np.concatenate([empty, *(o.load[:, :, 0] for _, o, _ in self.owners)], axis=1)
         self.rank_of = np.array([*range(world), *(r for _, _, slots in self.owners for r in slots)])
         self.load = state.load.copy()
+        budget.work += 0.05 + 0.0015 * len(self.owners)
         #: Shards by ranks: what it costs to be there, where that differs.
         self.tolls = self._tolls()
 
@@ -40,7 +44,7 @@ class Balancer:
         blocks = [np.zeros((problem.world, problem.world))]
         for item, option, _ in self.owners:
             toll = problem.toll(item, option) if problem.toll else blocks[0][[0] * option.strips]
-            blocks.append(toll if option.slots is None else np.where(option.slots, toll, np.inf))
+            blocks.append(toll if option.slots is None else np.where(option.slots, toll, 1e30))
         return np.concatenate(blocks)
 
     def descend(self, steps: int, softness: float, memory_worth: float, patience: int) -> None:
@@ -59,11 +63,12 @@ class Balancer:
             heights -= np.log(np.exp(heights).sum(axis=0))
             urgency = np.exp(heights) @ worth + self._overflow() * 1e6
             rank = int((urgency * 0.2**stuck).argmax())
-            if self._swap(rank, heights, widths, worth):
+            offers = self._singles(rank) if not failures % 3 else self._bundles(rank, urgency)
+            if self._swap(rank, *offers, heights, widths, worth):
                 stuck *= 0.9
                 failures = 0
             else:
-                stuck[rank] += 1
+                stuck[rank] += 0.5
                 failures += 1
                 if failures >= patience:
                     return
@@ -78,35 +83,58 @@ class Balancer:
     def _some(self, shards: Ints, most: int) -> Ints:
         return shards if len(shards) <= most else self.rng.choice(shards, most, replace=False)
 
-    def _swap(self, rank: int, heights: Floats, widths: Floats, worth: Floats) -> bool:
-        """Make the best swap between a shard of `rank` and one elsewhere, if it helps."""
-        problem, here = self.state.problem, self.rank_of == rank
+    def _singles(self, rank: int) -> tuple[Ints, Ints]:
+        here = self.rank_of == rank
         own = self._some(np.flatnonzero(here), MAX_OWN)
-        others = self._some(np.flatnonzero(~here), MAX_OTHERS)
-        homes = self.rank_of[others]
-        near = self.shards[problem.class_of[rank]]
-        # Own shards by others by load: what `rank` gains, and what the other's home loses.
-        gain = loss = near[others] - near[own][:, None]
+        return own[:, None], self._some(np.flatnonzero(~here), MAX_OTHERS)[:, None]
+
+    def _bundles(self, rank: int, urgency: Floats) -> tuple[Ints, Ints]:
+        """Of `rank`, and of another that is more likely an idle one."""
+        first, second = (rank + self.rng.integers(1, len(urgency), size=2)) % len(urgency)
+        return self._bundles_of(rank), self._bundles_of(min(first, second, key=urgency.__getitem__))
+
+    def _bundles_of(self, rank: int) -> Ints:
+        """One of a few large shards, or none, with a run of others. Rows end in the empty shard."""
+        shards = np.flatnonzero(self.rank_of == rank)[1:]
+        sizes = self.shards[0, shards, TIME].sum(axis=1) * self.rng.exponential(size=len(shards))
+        shards = shards[np.argsort(-sizes)]
+        large, rest = shards[: min(3, len(shards) // 2)], shards[min(3, len(shards) // 2) :]
+        rest = (self.rng.permutation(rest) if self.rng.random() < 0.5 else rest)[:MAX_BUNDLE]
+        runs = np.where(np.tri(len(rest) + 1, len(rest), -1, bool), rest, rank)
+        heads = np.append(large, rank)
+        return np.column_stack([np.repeat(heads, len(runs)), np.tile(runs, (len(heads), 1))])
+
+    def _swap(
+        self, rank: int, own: Ints, others: Ints, heights: Floats, widths: Floats, worth: Floats
+    ) -> bool:
+        """Make the best swap of a row of `own` shards for a row of `others`, if it helps."""
+        problem, homes = self.state.problem, self.rank_of[others[:, 0]]
+        self.budget.work += 0.13 + 2.2e-5 * len(own) * len(others) * len(widths)
+        self.budget.work += 6e-5 * self.load.size
+        leaving, arriving = self.shards[:, own].sum(axis=2), self.shards[:, others].sum(axis=2)
+        near = problem.class_of[rank]
+        # Own by others by load: what `rank` gains, and what the other's home loses.
+        gain = loss = arriving[near] - leaving[near][:, None]
         if len(self.shards) > 1:
             far = problem.class_of[homes]
-            loss = self.shards[far, others] - self.shards[far, own[:, None]]
+            loss = arriving[far, np.arange(len(far))] - leaving[far].swapaxes(0, 1)
         mass = np.exp(heights)
         total = np.maximum(1 - mass[rank] - mass[homes], 1e-14)
         total = total + np.exp(np.minimum(heights[rank] + gain[..., :HOST] / widths, MAX_EXPONENT))
         total += np.exp(np.minimum(heights[homes] - loss[..., :HOST] / widths, MAX_EXPONENT))
         change = np.log(total) @ worth + self._overflow_change(rank, homes, gain) * 1e6
         if (tolls := self.tolls) is not None:
-            change += tolls[own][:, homes] - tolls[own, rank][:, None]
-            change += tolls[others, rank] - tolls[others, homes]
+            there = tolls[own[..., None], homes] - tolls[own, rank][..., None]
+            back = tolls[others, rank] - tolls[others, homes[:, None]]
+            change += there.sum(axis=1) + back.sum(axis=1)
         mine, theirs = np.unravel_index(change.argmin(), change.shape)
         if change[mine, theirs] > -1e-7 * worth.sum():
             return False
         home = homes[theirs]
         self.load[rank] += gain[mine, theirs]
         self.load[home] -= loss[mine, theirs]
-        for shard, target in ((own[mine], home), (others[theirs], rank)):
-            if shard >= problem.world:
-                self.rank_of[shard] = target
+        for shards, target in ((own[mine], home), (others[theirs], rank)):
+            self.rank_of[shards[shards >= problem.world]] = target
         return True
 
     def _overflow_change(self, rank: int, homes: Ints, gain: Floats) -> Floats:

@@ -23,6 +23,8 @@ class Budget:
         self._progress = progress
         #: Whether some work was skipped or cut short for lack of time.
         self.cut_short = False
+        #: Counted work so far. The weights make a unit about a millisecond on a server core.
+        self.work = 0.0
 
     @property
     def seconds_left(self) -> float:

@@ -5,44 +5,37 @@ true lower bound. For each phase, and likewise for memory:
 
     T >= any weighted mean of the ranks' loads                     `_means`
     T >= the largest shard of any item                             `_largest_shards`
-    T >= q K,  where  slots K >= sum of floor(shard / q)           `_pigeonholes`
 
-K is an integer: if the shards hold so many whole units of size q, some slot gets its rounded-up
-share of them.
+`cuts` adds rows against choices whose shards cannot be dealt out evenly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from shardwise.estimators.cost import Floats
 from shardwise.planner.budget import Budget
-from shardwise.planner.formulation import Demand, Formulation
+from shardwise.planner.cuts import Cuts, add_cuts
+from shardwise.planner.formulation import UNITS, Demand, Formulation
 from shardwise.planner.pooled import Menus, Pool, Prices
-from shardwise.planner.problem import HOST, MEMORY, TIME, Kind, Option
+from shardwise.planner.problem import HOST, MEMORY, TIME, Option
 from shardwise.planner.state import State
 
-#: The largest kinds are counted in integers, up to this many options in all.
-MAX_WHOLE_OPTIONS = 1200
+#: The largest kinds count shard by shard, up to this many options in all. The rest are sand.
+MAX_COARSE_OPTIONS = 1000
+#: A kind is counted in integers if it has a shard of this share of the step. Branching on the
+#: others would use up the nodes and leave the bound where it was.
+WHOLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Choice:
     #: By item. Empty when no solution came out.
-    options: dict[int, Option]
+    options: Mapping[int, Option]
     #: Infinite when no choice fits.
     bound_ms: float
     prices: Prices
-
-
-@dataclass(frozen=True)
-class Quantum:
-    """A shard size to count in: of one column of the load, over slots of one span."""
-
-    column: int
-    span: int
-    size: float
 
 
 class Relaxation(Formulation):
@@ -51,7 +44,7 @@ class Relaxation(Formulation):
         self.pool = pool
         self._memory_row, self._host_row = self._means()
         for demand, counts in zip(demands, self.counts, strict=True):
-            if demand.whole:
+            if not demand.sand:
                 self._largest_shards(len(demand.items), counts)
 
     def _means(self) -> tuple[int, int]:
@@ -67,28 +60,12 @@ class Relaxation(Formulation):
         return rows[len(self.peaks)], host
 
     def _largest_shards(self, count: int, counts: dict[Option, int]) -> None:
-        """Some item of the kind has at least the mean peak. `count_levels` says more."""
+        """Some item of the kind has at least the mean peak."""
         empty = self.pool.problem.base.min(axis=0)
         peaks = np.array([self.pool.footprint[option].peak for option in counts]) - empty
         for column in range(len(self.peaks) + 1):
             terms = zip(counts.values(), peaks[:, column] / count, strict=True)
             self.limit(column, terms, empty[column])
-
-    def pigeonholes(self, quanta: Sequence[Quantum]) -> None:
-        problem = self.pool.problem
-        pairs = [
-            pair
-            for demand, counts in zip(self.demands, self.counts, strict=True)
-            if demand.whole
-            for pair in counts.items()
-        ]
-        for quantum in quanta:
-            terms = [(n, _units(option, quantum)) for option, n in pairs]
-            most = self.program.variable(whole=True)
-            self.program.at_most([*terms, (most, -(problem.world // quantum.span))], 0)
-            self.limit(
-                quantum.column, [(most, quantum.size)], problem.base[:, quantum.column].min()
-            )
 
     def choice(self, values: Floats | None, bound: float, duals: Floats | None = None) -> Choice:
         prices = Prices()
@@ -104,22 +81,15 @@ class Relaxation(Formulation):
         return Choice(options, self.to_ms(bound), prices)
 
 
-def _units(option: Option, quantum: Quantum) -> float:
-    """Whole quanta that the option puts on ranks, or on the first ranks of hosts."""
-    if option.span < quantum.span:
-        return 0
-    sizes = option.load[:, :, :: quantum.span, quantum.column].min(axis=0)
-    return float(np.floor(sizes / quantum.size).sum())
-
-
 def relax(pool: Pool, budget: Budget) -> Choice:
     """The linear relaxation, rounded. It also prices memory."""
     least = sum(
         len(kind.items) * min(pool.priced(option, Prices()) for option in menu)
         for kind, menu in pool.menus.items()
     )
-    relaxation = Relaxation(pool, _demands(pool, pool.menus), pool.problem.base_ms + least)
-    outcome = relaxation.program.solve(budget)
+    step_ms = pool.problem.base_ms + least
+    relaxation = Relaxation(pool, _demands(pool, pool.menus, step_ms, False), step_ms)
+    outcome = relaxation.program.relax(budget)
     return relaxation.choice(outcome.values, outcome.bound, outcome.prices)
 
 
@@ -127,60 +97,57 @@ def choose(
     pool: Pool,
     menus: Menus,
     known: State,
-    quanta: Sequence[Quantum],
-    nodes: int,
-    gap: float,
+    cuts: Cuts,
+    work: float,
     budget: Budget,
+    margin: float = 0.0,
 ) -> Choice:
-    """The integer program. Only choices that beat `known`, if that fits, are looked for."""
-    relaxation = Relaxation(pool, _demands(pool, menus), known.step_ms)
-    relaxation.pigeonholes(quanta)
+    """The integer program. Only choices that beat `known`, if that fits, are looked for.
+
+    A `margin` keeps that share of memory free, so that the choice packs. Its bound then fails.
+    """
+    full = known.full
+    relaxation = Relaxation(pool, _demands(pool, menus, known.step_ms, full), known.step_ms)
+    add_cuts(relaxation, cuts)
+    relaxation.program.at_most([(relaxation.headroom, -1)], -margin * UNITS)
     cutoff = np.inf if known.overflow_bytes else relaxation.from_ms(known.step_ms)
-    outcome = relaxation.program.solve(
-        budget, nodes, gap * known.step_ms * relaxation.per_ms, cutoff=cutoff
-    )
+    outcome = relaxation.program.bound(budget, work, cutoff)
     return relaxation.choice(outcome.values, outcome.bound)
 
 
-def quanta_of(pool: Pool, options: Sequence[Option], known: State, most: int = 4) -> list[Quantum]:
-    """The sizes of the largest shards among `options`: those too coarse to spread evenly."""
-    problem, found = pool.problem, []
-    levels = known.load[:, :HOST].max(axis=0)
-    levels[MEMORY + 1] = problem.memory_unit
-    for span in {1, problem.ranks_per_host} - {problem.world}:
-        loads = [o.load[:, :, 0].min(axis=0) for o in dict.fromkeys(options) if o.span == span]
-        for column, level in enumerate(levels if loads else ()):
-            sizes = np.unique(np.concatenate(loads)[:, column])[::-1]
-            kept: list[float] = []
-            for size in sizes[sizes > 0.02 * level].tolist():
-                if kept and size > 0.97 * kept[-1]:
-                    kept[-1] = size
-                elif len(kept) < most:
-                    kept.append(size)
-            found += [Quantum(column, span, size * (1 - 1e-9)) for size in kept]
-    return found
-
-
-def _demands(pool: Pool, menus: Menus) -> list[Demand]:
-    """The kinds with the largest shards stay whole. The rest are sand, and only their means count."""
-
-    def bulk(kind: Kind) -> float:
-        return max(float(pool.footprint[option].peak[TIME].sum()) for option in menus[kind])
-
-    demands, room = [], MAX_WHOLE_OPTIONS
-    for kind in sorted(menus, key=bulk, reverse=True):
+def _demands(pool: Pool, menus: Menus, step_ms: float, full: bool) -> list[Demand]:
+    """When devices are `full`, a shard's bytes make it as large as its time does."""
+    bulk = {}
+    for kind, menu in menus.items():
+        largest = np.max([option.load[0, 0, 0] for option in menu], axis=0)
+        bulk[kind] = largest[TIME].sum() / max(step_ms, 1e-9)
+        bulk[kind] += (1 if full else 0.1) * largest[MEMORY] / pool.problem.memory_unit
+    demands, room = [], MAX_COARSE_OPTIONS
+    for kind in sorted(menus, key=bulk.__getitem__, reverse=True):
         room -= len(menus[kind])
-        options = menus[kind] if room >= 0 else _undominated(pool, menus[kind])
-        demands.append(Demand(kind.items, options, whole=room >= 0))
+        if room >= 0:
+            demands.append(Demand(kind.items, menus[kind], whole=bulk[kind] > WHOLE_SHARE))
+        else:
+            demands.append(Demand(kind.items, _undominated(pool, menus[kind]), False, sand=True))
     return demands
 
 
 def _undominated(pool: Pool, menu: list[Option]) -> list[Option]:
-    """Without the options that another matches or beats in every mean and every charge."""
+    """Without the options that another matches or beats, as far as the means can tell.
+
+    Raising every view's mean by some time raises the step by no more than that.
+    """
     charges = sorted({charge for option in menu for charge in option.charges})
-    shares = np.array([pool.footprint[option].shares.ravel() for option in menu])
-    rest = [[o.common_ms, o.common_bytes, *(c in o.charges for c in charges)] for o in menu]
-    table = np.hstack([shares, rest])
-    covers = (table[:, None] <= table[None]).all(axis=2)
+    shares = np.array([pool.footprint[option].shares for option in menu])
+    common_ms = np.array([option.common_ms for option in menu])
+    slower = np.maximum(shares[:, None] - shares[None], 0)[..., TIME].max(axis=2).sum(axis=2)
+    needs = np.hstack(
+        [
+            shares[:, :, MEMORY] + [[option.common_bytes] for option in menu],
+            shares[:, :1, HOST],
+            [[charge in option.charges for charge in charges] for option in menu],
+        ]
+    )
+    covers = (slower + common_ms[:, None] <= common_ms) & (needs[:, None] <= needs).all(axis=2)
     beaten = (covers & (~covers.T | np.triu(covers, 1))).any(axis=0)
     return [option for option, out in zip(menu, beaten, strict=True) if not out]

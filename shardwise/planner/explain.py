@@ -162,7 +162,8 @@ def _large_tables(plan: Plan, costs: CostModel) -> list[str]:
     )
     return [
         f"One large table binds: a shard of {plan.tables[index].name} is "
-        f"{largest[index, phase] / peaks[phase]:.0%} of the {costs.phases[phase].replace('_', ' ')} phase."
+        f"{largest[index, phase] / peaks[phase]:.0%} of the "
+        f"{costs.phases[phase].replace('_', ' ')} phase."
         for phase, index in enumerate(largest.argmax(axis=0))
         if peaks[phase] > 0.15 * plan.step_ms and largest[index, phase] > 0.6 * peaks[phase]
     ]

@@ -25,17 +25,23 @@ UNITS = 1000.0
 
 
 class Demand(NamedTuple):
-    """Interchangeable items, and their options. Unless `whole`, they may be split among them."""
+    """Interchangeable items, and their options."""
 
     items: Sequence[int]
     options: Sequence[Option]
+    #: False: an item may be split among its options.
     whole: bool = True
+    #: So small that only its share of the mean load is counted.
+    sand: bool = False
 
 
 class Formulation:
     """A program that adds `demands` to what `fixed` already holds."""
 
-    def __init__(self, fixed: State, demands: Sequence[Demand], step_ms: float) -> None:
+    def __init__(
+        self, fixed: State, demands: Sequence[Demand], step_ms: float, headroom_worth: float = 0.0
+    ) -> None:
+        """`headroom_worth`: the share of the step that a whole device left free makes up for."""
         problem = fixed.problem
         self.fixed, self.demands, self.program = fixed, demands, Program()
         self.per_ms = UNITS / max(step_ms, 1e-9)
@@ -48,7 +54,8 @@ class Formulation:
         self.counts = [self._demand(demand) for demand in demands]
         self.charges = self._charges()
         terms = [(n, o.common_bytes * self.scale[MEMORY]) for o, n in self.all_counts()]
-        self.program.equal([*terms, (self.common_bytes, -1)], 0)
+        self.headroom = self.program.variable(-headroom_worth)
+        self.program.equal([*terms, (self.headroom, 1), (self.common_bytes, -1)], 0)
 
     def _demand(self, demand: Demand) -> dict[Option, int]:
         count = len(demand.items)
@@ -60,20 +67,20 @@ class Formulation:
         return counts
 
     def _charges(self) -> dict[int, int]:
-        """Whole demands are tied to a charge one by one, and the rest all together."""
+        """Sand is tied to a charge all together, and other demands one by one."""
         users: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, (demand, counts) in enumerate(zip(self.demands, self.counts, strict=True)):
             for option, n in counts.items():
                 for charge in sorted(option.charges):
                     if not self.fixed.users[charge]:
-                        users[charge, index if demand.whole else -1].append(n)
-        split_items = sum(len(demand.items) for demand in self.demands if not demand.whole)
+                        users[charge, -1 if demand.sand else index].append(n)
+        grains = sum(len(demand.items) for demand in self.demands if demand.sand)
         paid: dict[int, int] = {}
         for (charge, index), variables in users.items():
             if charge not in paid:
                 cost = self.fixed.problem.charge_ms[charge] * self.per_ms
                 paid[charge] = self.program.variable(cost, 1, whole=True)
-            most = len(self.demands[index].items) if index >= 0 else split_items
+            most = len(self.demands[index].items) if index >= 0 else grains
             self.program.at_most([*((n, 1) for n in variables), (paid[charge], -most)], 0)
         return paid
 

@@ -5,6 +5,7 @@ the program, and the status, the bound and the values are read from HiGHS itself
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,22 @@ import numpy as np
 import pulp
 
 from shardwise.estimators.cost import Floats
+from shardwise.planner.branching import branch
 from shardwise.planner.budget import Budget
 
 Terms = Iterable[tuple[int, float]]
 _Status = highspy.HighsModelStatus
+_INFEASIBLE = (_Status.kInfeasible, _Status.kUnboundedOrInfeasible)
+#: A node limit does not count sub-searches, restarts or strong branching, and they take most of
+#: the time on these programs. Without them the limit bounds the work.
+_LEAN = {
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_allow_restart": False,
+    "mip_pscost_minreliable": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -50,43 +63,61 @@ class Program:
         self._rows.append(([(index, float(c)) for index, c in terms if c], sense, float(limit)))
         return len(self._rows) - 1
 
-    def solve(
-        self,
-        budget: Budget,
-        nodes: int | None = None,
-        gap: float = 0.0,
-        start: Mapping[int, float] | None = None,
-        cutoff: float = np.inf,
-        **settings: Any,
-    ) -> Outcome:
-        """Search up to `nodes` nodes, or with None solve the linear relaxation.
+    def relax(self, budget: Budget) -> Outcome:
+        """The linear relaxation."""
+        highs = self._run(budget, None, mip=False)
+        bound, values = _linear_result(highs, budget)
+        prices = None if values is None else -np.array(highs.getSolution().row_dual)
+        return Outcome(values, bound, prices)
 
-        `gap` is absolute. `start` gives the integers of a known solution. Solutions that cost
-        `cutoff` or more are of no interest.
-        """
-        whole = nodes is not None and any(column[2] for column in self._columns)
-        solver = _Highs(
-            start if whole else None,
-            mip=whole,
-            msg=False,
-            threads=1,
-            timeLimit=max(budget.seconds_left, 1e-3),
-            gapRel=0.0,
-            gapAbs=gap,
-            mip_max_nodes=nodes or 1,
-            objective_bound=float(cutoff if whole else np.inf),
-            **settings,
-        )
-        problem = self._state()
+    def bound(self, budget: Budget, work: float, cutoff: float) -> Outcome:
+        """The best bound that `work` proves, up to `cutoff`. The values may be fractional."""
+        until, highs = budget.work + work, self._run(budget, None, mip=False)
+        integers = np.flatnonzero([whole for _, _, whole in self._columns]).astype(np.int32)
+        upper = np.array([self._columns[index][1] or np.inf for index in integers])
+        # HiGHS counts its time limit over all runs. From here on the clock is read between them.
+        highs.setOptionValue("time_limit", np.inf)
+        highs.setOptionValue("objective_bound", float(cutoff))
+
+        def solve(lower: Floats, upper: Floats) -> tuple[float, Floats | None]:
+            highs.changeColsBounds(len(integers), integers, lower, upper)
+            highs.run()
+            size, iterations = highs.getNumNz(), highs.getInfo().simplex_iteration_count
+            budget.work += 0.3 + 1e-4 * size + max(iterations, 0) * (0.02 + 8e-6 * size)
+            return _linear_result(highs, budget)
+
+        bound, values = _linear_result(highs, budget)
+        if values is not None:
+            bound, values = branch(
+                solve, integers, upper, cutoff, lambda: budget.work < until and not budget.spent()
+            )
+        return Outcome(values, min(bound, cutoff))
+
+    def solve(
+        self, budget: Budget, nodes: int, gap: float = 0.0, start: Mapping[int, float] | None = None
+    ) -> Outcome:
+        """Search up to `nodes` nodes. `gap` is absolute, and `start` gives a solution's integers."""
+        if not any(whole for _, _, whole in self._columns):
+            return self.relax(budget)
+        highs = self._run(budget, start, gapRel=0.0, gapAbs=gap, mip_max_nodes=nodes, **_LEAN)
+        status, info = highs.getModelStatus(), highs.getInfo()
+        budget.cut_short |= status == _Status.kTimeLimit
+        budget.work += 40 * (info.mip_node_count > 1) + 0.1 * max(info.simplex_iteration_count, 0)
+        if status not in (_Status.kOptimal, _Status.kSolutionLimit, _Status.kTimeLimit):
+            return Outcome(None, np.inf if status in _INFEASIBLE else -np.inf)
+        feasible = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+        values = np.array(highs.getSolution().col_value) if feasible else None
+        return Outcome(values, info.mip_dual_bound)
+
+    def _run(self, budget: Budget, start: Mapping[int, float] | None, **settings: Any) -> Any:
+        """The HiGHS object, after its first run."""
+        problem, seconds = self._state(), max(budget.seconds_left, 1e-9)
         # The thread pool is shared by the process, and refuses a different number of threads.
         highspy.Highs.resetGlobalScheduler(True)
-        try:
-            problem.solve(solver)
-        except _Solved:
-            pass
-        finally:
-            highspy.Highs.resetGlobalScheduler(True)
-        return _outcome(problem.solverModel, whole, cutoff, budget)
+        with suppress(_Solved):
+            problem.solve(_Highs(start, msg=False, threads=1, timeLimit=seconds, **settings))
+        budget.work += 1 + 0.005 * problem.solverModel.getNumNz()
+        return problem.solverModel
 
     def _state(self) -> Any:
         problem = pulp.LpProblem("shardwise", pulp.LpMinimize)
@@ -131,16 +162,9 @@ class _Highs(pulp.HiGHS):
         raise _Solved
 
 
-def _outcome(highs: Any, whole: bool, cutoff: float, budget: Budget) -> Outcome:
-    status, info, solution = highs.getModelStatus(), highs.getInfo(), highs.getSolution()
-    if status == _Status.kTimeLimit:
-        budget.cut_short = True
-    if status in (_Status.kInfeasible, _Status.kUnboundedOrInfeasible):
-        return Outcome(None, cutoff if whole else np.inf)
-    feasible = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-    values = np.array(solution.col_value) if feasible else None
-    if whole and status in (_Status.kOptimal, _Status.kSolutionLimit, _Status.kTimeLimit):
-        return Outcome(values, min(cutoff, info.mip_dual_bound))
+def _linear_result(highs: Any, budget: Budget) -> tuple[float, Floats | None]:
+    status = highs.getModelStatus()
+    budget.cut_short |= status == _Status.kTimeLimit
     if status == _Status.kOptimal:
-        return Outcome(values, info.objective_function_value, -np.array(solution.row_dual))
-    return Outcome(None, -np.inf)
+        return highs.getObjectiveValue(), np.array(highs.getSolution().col_value)
+    return np.inf if status in (*_INFEASIBLE, _Status.kObjectiveBound) else -np.inf, None

@@ -37,13 +37,12 @@ class Placer:
         #: The worth of a byte, in ms, if a whole device were worth a whole step.
         self._per_byte = self.step_ms / self.problem.memory_unit
 
-    def construct(self, options: Mapping[int, Option], menus: Menus | None = None) -> State:
-        """Place every item under its option or, with `menus`, under the best one at its turn."""
+    def construct(self, options: Mapping[int, Option]) -> State:
+        """Place every item under its option, giving memory more weight until they fit."""
         attempts = []
         for weight in (MEMORY_TIE_BREAK, 0.1, 3.0):
             state = State(self.problem)
-            alternatives = {i: menus[self.problem.kind_of[i]] for i in options} if menus else {}
-            self.insert(state, options, alternatives, memory_weight=weight)
+            self.insert(state, options, {}, memory_weight=weight)
             attempts.append(state)
             if not state.overflow_bytes:
                 break
@@ -77,6 +76,7 @@ class Placer:
             field = pressure(state, mean, softness, memory_worth)
             menu = dict.fromkeys([options[item], *alternatives.get(item, ())])
             picks = [(option, field.best_slots(item, option)) for option in menu]
+            self.budget.work += len(picks) * (0.09 + 5e-5 * state.load.size)
             mean = mean - footprint[options[item]].shares[0, TIME]
             best = picks[0]
             if len(picks) > 1:
@@ -98,35 +98,51 @@ class Placer:
         common_bytes = state.common_bytes + option.common_bytes
         return float(cost) + self._penalty(overflow_bytes(self.problem, load, common_bytes))
 
+    def rating(self, state: State) -> float:
+        """The step, with any overflow counted as time: balancing mends a small one."""
+        return state.step_ms + self._per_byte * state.overflow_bytes
+
     def _penalty(self, excess_bytes: float) -> float:
         return (0.1 * self.step_ms + 100 * self._per_byte * excess_bytes) if excess_bytes else 0.0
 
-    def balance(self, state: State, memory_weight: float = MEMORY_TIE_BREAK) -> State:
+    def balance(self, state: State) -> State:
         """`state`, or a better one with the same options."""
-        best, steps = state, 50 + len(state.picks)
+        best, steps = state, 50 + min(len(state.picks), 1500)
         for softness in (0.05, 0.015, 0.004, 0.001):
             if self.budget.spent():
                 break
-            balancer = Balancer(state.copy(), self.rng)
-            balancer.descend(steps, softness, memory_weight * self._per_byte, patience=8)
+            balancer = Balancer(state.copy(), self.rng, self.budget)
+            balancer.descend(
+                steps,
+                softness,
+                MEMORY_TIE_BREAK * self._per_byte,
+                patience=min(30, 6 + len(state.picks) // 10),
+            )
             state = balancer.finish()
             best = min(best, state, key=lambda s: s.standing)
         return best
 
-    def improve(self, state: State, menus: Menus, rounds: int, enough_ms: float) -> State:
+    def relieve(self, state: State, memory_weight: float) -> State:
+        """`state` with shards moved off the fullest ranks, at little cost in time."""
+        balancer = Balancer(state.copy(), self.rng, self.budget)
+        balancer.descend(min(len(state.picks), 300), 0.001, memory_weight * self._per_byte, 6)
+        return balancer.finish()
+
+    def improve(self, state: State, menus: Menus, work: float, enough_ms: float) -> State:
         """Ruin and recreate, accepting slightly worse plans at first. Stops at `enough_ms`."""
         best = state
         peaks = state.load[:, TIME].max(axis=0)
         widths = 0.01 * np.maximum(peaks, 0.05 * peaks.max() + 1e-12)
         energy = self._energy(state, widths)
-        for done in range(rounds):
+        until = self.budget.work + work
+        while (left := (until - self.budget.work) / work) > 0:
             if best.standing <= (0, enough_ms) or self.budget.spent():
                 break
             candidate = self._rebuild(state, menus)
             candidate_energy = self._energy(candidate, widths)
             if candidate.standing < best.standing:
                 best = candidate
-            heat = 0.002 * self.step_ms * (1 - done / rounds) * self.rng.exponential()
+            heat = 0.002 * self.step_ms * left * self.rng.exponential()
             if candidate_energy < energy + heat:
                 state, energy = candidate, candidate_energy
         return best
@@ -156,9 +172,10 @@ class Placer:
                 alternatives[item] = []
         memory_weight = MEMORY_TIE_BREAK * 1000 ** (rng.random() ** 3)
         self.insert(state, options, alternatives, rng.uniform(0.03, 0.3), memory_weight, noise=0.5)
-        if len(state.picks) <= 400:
-            balancer = Balancer(state, rng)
-            balancer.descend(12, 0.01, MEMORY_TIE_BREAK * self._per_byte, patience=2)
+        self.budget.work += 0.2 + 0.001 * len(state.picks)
+        if len(state.picks) <= 700:
+            balancer = Balancer(state, rng, self.budget)
+            balancer.descend(12, 0.01, MEMORY_TIE_BREAK * self._per_byte, patience=3)
             balancer.finish()
         return state
 

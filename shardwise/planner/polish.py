@@ -9,22 +9,20 @@ To the shared formulation this adds x[k,o,w,s], the number of strips of width w 
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from shardwise.estimators.cost import Floats
 from shardwise.planner.budget import Budget
-from shardwise.planner.choose import Quantum, Relaxation
+from shardwise.planner.choose import Relaxation
+from shardwise.planner.cuts import Cuts, add_cuts
 from shardwise.planner.formulation import Demand, Formulation
 from shardwise.planner.pooled import Menus, Pool
 from shardwise.planner.problem import HOST, Kind, Option
 from shardwise.planner.state import State, pool_excess
 
-
-@dataclass(frozen=True)
-class Polished:
-    #: The best plan known afterwards.
-    state: State
-    bound_ms: float
+#: The most ranks and kinds that one partial polish takes on.
+MAX_PART_RANKS, MAX_PART_KINDS = 5, 12
+#: Branch-and-bound nodes: for a whole problem, for its roomiest plan, and for a few ranks.
+WHOLE_NODES, ROOM_NODES, PART_NODES = 2000, 50, 20
 
 
 def size_of(menus: Menus, world: int) -> int:
@@ -33,19 +31,22 @@ def size_of(menus: Menus, world: int) -> int:
 
 
 def polish_whole(
-    pool: Pool,
-    menus: Menus,
-    known: State,
-    quanta: Sequence[Quantum],
-    nodes: int,
-    gap: float,
-    budget: Budget,
-) -> Polished:
-    """Its bound holds for every plan, and is infinite when none fits."""
-    demands = [d for kind, menu in menus.items() for d in _demands(kind.items, menu, known)]
-    model = Relaxation(pool, demands, known.step_ms)
-    model.pigeonholes(quanta)
-    return _Assignment(model, range(pool.problem.world)).solve(known, nodes, gap, budget)
+    pool: Pool, menus: Menus, known: State, cuts: Cuts, budget: Budget
+) -> tuple[State, float]:
+    """A plan, and a bound that holds for every plan: infinite when none fits."""
+    model = Relaxation(pool, _all_demands(menus, known), known.step_ms)
+    add_cuts(model, Cuts(cuts.pigeonholes))
+    return _Assignment(model, range(pool.problem.world)).solve(known, WHOLE_NODES, 0, budget)
+
+
+def roomiest(menus: Menus, known: State, worth: float, budget: Budget) -> State:
+    """The best plan when a whole device left free makes up for the share `worth` of the step."""
+    model = Formulation(State(known.problem), _all_demands(menus, known), known.step_ms, worth)
+    return _Assignment(model, range(known.problem.world)).solve(known, ROOM_NODES, 1e-5, budget)[0]
+
+
+def _all_demands(menus: Menus, known: State) -> list[Demand]:
+    return [d for kind, menu in menus.items() for d in _demands(kind.items, menu, known)]
 
 
 def polish_part(
@@ -53,19 +54,32 @@ def polish_part(
     known: State,
     items: Sequence[int],
     ranks: Collection[int],
-    nodes: int,
     budget: Budget,
 ) -> State:
     """Place `items` again, with their single-rank shards on `ranks` or where they are."""
     fixed, ranks = known.copy(), set(ranks)
     by_kind: dict[Kind, list[int]] = defaultdict(list)
     for item in items:
-        option, slots = fixed.take(item)
-        by_kind[known.problem.kind_of[item]].append(item)
-        ranks.update(slots if option.span == 1 else ())
-    demands = [d for kind, alike in by_kind.items() for d in _demands(alike, menus[kind], known)]
+        (option, slots), kind = known.picks[item], known.problem.kind_of[item]
+        homes = ranks.union(slots if option.span == 1 else ())
+        if len(homes) <= MAX_PART_RANKS and (kind in by_kind or len(by_kind) < MAX_PART_KINDS):
+            fixed.take(item)
+            by_kind[kind].append(item)
+            ranks = homes
+    demands = [
+        demand
+        for kind, alike in by_kind.items()
+        for demand in _demands(
+            alike, [o for o in menus[kind] if _usable(o, ranks, known)][:3], known
+        )
+    ]
     model = Formulation(fixed, demands, known.step_ms)
-    return _Assignment(model, ranks).solve(known, nodes, 5e-4, budget).state
+    return _Assignment(model, ranks).solve(known, PART_NODES, 5e-4, budget)[0]
+
+
+def _usable(option: Option, ranks: Collection[int], known: State) -> bool:
+    """On a few ranks, and with no new charge."""
+    return option.strips <= len(ranks) and not known.new_charges_ms(option)
 
 
 def _demands(items: Sequence[int], menu: Sequence[Option], known: State) -> list[Demand]:
@@ -94,17 +108,14 @@ class _Assignment:
             for slot in range(self.problem.world // span)
             if (option.slots is None or option.slots[slot]) and (span > 1 or slot in self.ranks)
         ]
-        widths = option.layouts[0].widths
-        firsts = [i for i in range(len(widths)) if not i or widths[i] != widths[i - 1]]
         runs = []
-        for first, end in zip(firsts, [*firsts[1:], len(widths)], strict=True):
-            most = (end - first) * count
-            taken = {slot: program.variable(most=most, whole=True) for slot in slots}
-            program.equal([*((x, 1) for x in taken.values()), (n, first - end)], 0)
+        for first, strips in option.runs():
+            taken = {slot: program.variable(most=strips * count, whole=True) for slot in slots}
+            program.equal([*((x, 1) for x in taken.values()), (n, -strips)], 0)
             for slot, x in taken.items():
                 for position, load in enumerate(spread[first, slot % spread.shape[1]]):
                     self._on_rank[slot * span + position].append((x, load))
-            runs.append((end - first, taken))
+            runs.append((strips, taken))
         if option.one_host:
             local = self.problem.ranks_per_host
             hosts = [
@@ -128,14 +139,13 @@ class _Assignment:
                     terms[x] += load[HOST]
             self.model.limit_host(terms.items(), -excess)
 
-    def solve(self, known: State, nodes: int, gap: float, budget: Budget) -> Polished:
+    def solve(self, known: State, nodes: int, gap: float, budget: Budget) -> tuple[State, float]:
+        """The solution, or else `known`, and the bound. `gap` is a share of the step."""
         model = self.model
         start = None if known.overflow_bytes else self._start(known)
         outcome = model.program.solve(budget, nodes, gap * known.step_ms * model.per_ms, start)
-        best = known
-        if outcome.values is not None:
-            best = min(known, self._read(outcome.values), key=lambda state: state.standing)
-        return Polished(best, model.to_ms(outcome.bound))
+        found = known if outcome.values is None else self._read(outcome.values)
+        return found, model.to_ms(outcome.bound)
 
     def _start(self, known: State) -> dict[int, float]:
         values = self.model.start({item: pick[0] for item, pick in known.picks.items()})

@@ -7,6 +7,7 @@ ranks, which is one rank, one host or the whole cluster.
 A load is a vector: milliseconds in each phase, then device bytes, then host bytes.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,6 +62,11 @@ class Option:
     @property
     def offloads(self) -> bool:
         return any(layout.kernel.offloads for layout in self.layouts)
+
+    def runs(self) -> list[tuple[int, int]]:
+        """The first strip, and the length, of each run of equally wide strips."""
+        lengths = [len(list(run)) for _, run in itertools.groupby(self.layouts[0].widths)]
+        return list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
 
     @property
     def one_host(self) -> bool:

@@ -120,7 +120,9 @@ def _trade_off(
     while tolls and not job.budget.spent():
         job.budget.tell(f"weighing moves: {state.step_ms:.3f} ms for {format_bytes(total(state))}")
         placer, start = under(tolls[0], state.picks)
-        better = placer.balance(placer.improve(placer.balance(start), menus, 120, 0.0))
+        better = placer.balance(
+            placer.improve(placer.balance(start), menus, 100 + len(state.picks), 0.0)
+        )
         if budget is not None and total(better) > budget and not state.overflow_bytes:
             # Past the budget: close in on it from the last state within.
             retries -= 1

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import PositiveInt
+
 from shardwise.common.errors import InputError, NoPlanError
 from shardwise.common.files import PathLike
+from shardwise.common.schema import Record
 from shardwise.devices.catalogue import load_device
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
@@ -17,6 +20,10 @@ from shardwise.spec.plan import Plan
 
 #: Without a step time to meet, the curve doubles the fewest devices this many times.
 DOUBLINGS = 3
+
+
+class _Hosts(Record):
+    ranks_per_host: PositiveInt
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,9 @@ def size(
     if max_world_size < 1 or (global_batch_size is not None and global_batch_size < 1):
         raise InputError("the largest world size and the global batch size must be at least 1.")
     device = load_device(device)
-    per_host = int(ranks_per_host or device.ranks_per_host)
+    per_host = device.ranks_per_host
+    if ranks_per_host is not None:
+        per_host = _Hosts.parse({"ranks_per_host": ranks_per_host}).ranks_per_host
     most = min(max_world_size, MAX_CELLS // len(model.tables))
     sizes = [n for n in world_sizes(per_host) if n <= most]
     points: dict[int, Point] = {}

@@ -1,25 +1,32 @@
-"""The search: choose, place, polish, until the plan is close enough to its bound."""
+"""The search: choose, place, polish, until the plan is close to its bound or the work is spent."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.planner import choose, polish
+from shardwise.planner import choose, headroom, polish, starts
 from shardwise.planner.baselines import BASELINES, baseline
 from shardwise.planner.budget import Budget
 from shardwise.planner.choose import Choice
-from shardwise.planner.place import Placer
+from shardwise.planner.cuts import Cuts
+from shardwise.planner.place import Placer, items_on
 from shardwise.planner.pooled import Menus, Pool, Prices
+from shardwise.planner.separation import separate
 from shardwise.planner.state import State
 
 #: A plan this close to its bound is proven optimal.
 OPTIMAL_GAP = 1e-6
 #: The search stops this close to its bound, which is far within the estimates' own error.
 TARGET_GAP = 0.005
+#: While the gap is wider than this, the search goes round once more.
+WIDE_GAP = 0.03
 #: Problems of so few variables are searched to the optimum.
-TINY_SIZE = 250
-#: Larger problems are polished a few ranks at a time.
-WHOLE_SIZE = 300
+TINY_SIZE = 160
+#: Up to this size the exact ILP is asked for a fit that the local search does not find.
+WHOLE_SIZE = 2500
+#: The `Budget.work` of one round of the search: a base, so much per item, and a cap.
+BASE_WORK, ITEM_WORK, MAX_WORK = 450, 12, 5000
 
 
 @dataclass(frozen=True)
@@ -40,93 +47,154 @@ def solve(pool: Pool, relaxed: Choice, budget: Budget, first_fit: bool = False) 
     """The best plan of a problem. With `first_fit`, any plan that fits will do."""
     if relaxed.bound_ms == np.inf:
         return Result(None, np.inf, "optimal", relaxed.prices)
-    return _Search(pool, relaxed, budget, first_fit).run()
+    search = _Search(pool, relaxed, budget)
+    search.run(first_fit)
+    return Result(search.best, search.bound_ms, search.stop_reason(), relaxed.prices)
 
 
 class _Search:
-    def __init__(self, pool: Pool, relaxed: Choice, budget: Budget, first_fit: bool) -> None:
+    def __init__(self, pool: Pool, relaxed: Choice, budget: Budget) -> None:
         self.pool, self.problem, self.budget = pool, pool.problem, budget
         self.bound_ms, self.prices = max(relaxed.bound_ms, 0.0), relaxed.prices
-        self.menus: Menus = pool.prune(self.prices, np.inf)
-        cheapest = {item: self.menus[kind][0] for item, kind in self.problem.kind_of.items()}
-        self.chosen = relaxed.options or cheapest
+        self.chosen = relaxed.options or starts.cheapest(pool, self.prices)
+        self.menus, self.cuts = pool.menus, Cuts()
         scale = sum(pool.priced(option, self.prices) for option in self.chosen.values())
         self.placer = Placer(pool, self.prices, self.bound_ms or scale, budget)
         self.best = self.placer.construct(self.chosen)
-        tiny = polish.size_of(pool.menus, self.problem.world) <= TINY_SIZE
-        self.target_gap = 1.0 if first_fit else OPTIMAL_GAP if tiny else TARGET_GAP
-        self.first_fit = first_fit
+        #: For each set of charges: the most promising plan that pays just those.
+        self.rivals: dict[tuple[bool, ...], State] = {}
+        self.tiny = polish.size_of(pool.menus, self.problem.world) <= TINY_SIZE
+        self.target_gap = OPTIMAL_GAP if self.tiny else TARGET_GAP
+        self.allowance = min(BASE_WORK + ITEM_WORK * len(self.problem.items), MAX_WORK)
 
-    def run(self) -> Result:
-        if not self.first_fit:
-            for name in BASELINES:
-                self._offer(baseline(self.problem, name))
-        stages = (
-            self._place,
-            self._choose,
-            self._improve,
-            self._choose,
-            self._improve,
-            self._polish,
-        )
-        for stage in stages:
-            if self._close(self.target_gap) or self.bound_ms == np.inf or self.budget.spent():
-                break
-            self._report(stage.__name__.strip("_"))
+    def run(self, first_fit: bool) -> None:
+        self._offer(self.best)
+        for options in starts.thriftier(self.pool, self.prices, self.placer.step_ms):
             if not self.best.overflow_bytes:
-                self.menus = self.pool.prune(self.prices, self.best.step_ms)
-            stage()
-        self._report("done")
-        return Result(self.best, self.bound_ms, self._stop_reason(), self.prices)
+                break
+            self._offer(self.placer.construct(options))
+        if first_fit:
+            self.target_gap = 1.0
+            self._stages()
+            return
+        # Starting from the baselines makes the plan no worse than any of them.
+        simple = min((baseline(self.problem, n) for n in BASELINES), key=lambda s: s.standing)
+        self._offer(simple)
+        self._stages()
+        if not self.best.overflow_bytes and not self.budget.cut_short:
+            limit_ms = np.inf if simple.overflow_bytes else simple.step_ms
+            self.best = headroom.make_room(self.best, limit_ms, self._roomier)
 
-    def _report(self, stage: str) -> None:
-        best = "no fit yet" if self.best.overflow_bytes else f"best {self.best.step_ms:.4f} ms"
-        self.budget.tell(f"{stage}: {best}, bound {self.bound_ms:.4f} ms")
+    def _stages(self) -> None:
+        first = [self._place, self._choose, self._loosen, self._improve, self._polish]
+        stages = [(stage, self.target_gap) for stage in first]
+        stages += [
+            (stage, max(WIDE_GAP, self.target_gap)) for stage in (self._choose, self._improve)
+        ]
+        if self.tiny:
+            stages[1:] = [(self._exact, self.target_gap)]
+        elif polish.size_of(self.pool.menus, self.problem.world) <= WHOLE_SIZE:
+            stages.append((self._exact, 1.0))
+        for stage, gap in stages:
+            if not self._done(gap):
+                best = f"{self.best.step_ms:.4f} ms" if self._close(1.0) else "no fit yet"
+                name = stage.__name__.strip("_")
+                self.budget.tell(f"{name}: {best}, bound {self.bound_ms:.4f} ms")
+                self.menus = self._hopeful()
+                stage()
 
-    def _stop_reason(self) -> str:
+    def stop_reason(self) -> str:
         if self._close(OPTIMAL_GAP):
             return "optimal"
         if self.budget.cut_short:
             return "time_limit"
         return "gap" if self._close(TARGET_GAP) else "budget"
 
+    def _done(self, gap: float) -> bool:
+        return self._close(gap) or self.bound_ms == np.inf or self.budget.spent()
+
     def _close(self, gap: float) -> bool:
         return not self.best.overflow_bytes and self.best.step_ms * (1 - gap) <= self.bound_ms
 
-    @property
-    def _enough_ms(self) -> float:
-        return np.inf if self.first_fit else self.bound_ms / (1 - TARGET_GAP)
-
     def _offer(self, state: State) -> None:
         self.best = min(self.best, state, key=lambda s: s.standing)
+        paid = tuple(map(bool, state.users))
+        self.rivals[paid] = min(self.rivals.get(paid, state), state, key=self.placer.rating)
 
-    def _balanced(self, state: State) -> State:
-        return self.placer.balance(state)
+    def _leaders(self, count: int) -> list[State]:
+        return sorted(self.rivals.values(), key=self.placer.rating)[:count]
+
+    def _hopeful(self) -> Menus:
+        limit_ms = self.best.step_ms * (1 + headroom.NEARLY_EQUAL) if self._close(1.0) else np.inf
+        return self.pool.prune(self.prices, limit_ms)
 
     def _place(self) -> None:
-        self._offer(self._balanced(self.best))
-        if not self._close(TARGET_GAP):
-            self._offer(self._balanced(self.placer.construct(self.chosen, self.menus)))
+        for family in (starts.finer, starts.uniform):
+            for options in family(self.pool, self.menus, self.prices, self.chosen):
+                if options != self.chosen and not self._done(self.target_gap):
+                    self._offer(self.placer.construct(options))
+        self._offer(self.placer.balance(*self._leaders(1)))
 
     def _choose(self) -> None:
-        options = [*self.chosen.values(), *(option for option, _ in self.best.picks.values())]
-        self.quanta = choose.quanta_of(self.pool, options, self.best)
-        choice = choose.choose(
-            self.pool, self.menus, self.best, self.quanta, 200, TARGET_GAP / 5, self.budget
-        )
-        self.bound_ms = max(self.bound_ms, choice.bound_ms)
+        """Choose, place the choice, cut it off if it would not spread evenly, and choose again."""
+        until = self.budget.work + 0.6 * self.allowance
+        for turn in itertools.count():
+            tiers = bool(turn or self.cuts.pigeonholes)
+            if self._done(self.target_gap) or self.budget.work > until - 0.1 * self.allowance:
+                return
+            cuts = separate(self.cuts, self.chosen.values(), self.best, tiers, self.budget)
+            if tiers and cuts == self.cuts:
+                return
+            work = min(until - self.budget.work, 0.3 * self.allowance)
+            choice = choose.choose(self.pool, self._hopeful(), self.best, cuts, work, self.budget)
+            self.cuts, self.bound_ms = cuts, max(self.bound_ms, choice.bound_ms)
+            self.chosen = choice.options or self.chosen
+            self._try(choice)
+
+    def _try(self, choice: Choice) -> None:
         if choice.options:
-            self.chosen = choice.options
-            self._offer(self._balanced(self.placer.construct(self.chosen)))
+            placed = self.placer.construct(choice.options)
+            if self.placer.rating(placed) < 1.1 * self.placer.rating(self.best):
+                placed = self.placer.balance(placed)
+            self._offer(placed)
+
+    def _loosen(self) -> None:
+        """When memory binds, the relaxation fills every byte, and its choice does not pack."""
+        for margin in (0.002, 0.01, 0.04) if self.prices.memory else ():
+            before, work = self.best, 0.05 * self.allowance
+            self._try(
+                choose.choose(self.pool, self.menus, before, self.cuts, work, self.budget, margin)
+            )
+            if self.best is not before and self._close(1.0):
+                return
 
     def _improve(self) -> None:
-        self._offer(self.placer.improve(self.best, self.menus, 300, self._enough_ms))
-        self._offer(self._balanced(self.best))
+        """A short search from each of the leading plans, then a longer one from the best."""
+        enough_ms = self.bound_ms / (1 - self.target_gap) if self.target_gap < 1 else np.inf
+        for count, share in ((3, 0.08), (1, 0.25)):
+            for state in self._leaders(count) if self._close(1.0) else [self.best]:
+                if not self._done(self.target_gap):
+                    work = share * self.allowance
+                    self._offer(self.placer.improve(state, self.menus, work, enough_ms))
+        self._offer(self.placer.balance(self.best))
 
     def _polish(self) -> None:
-        if polish.size_of(self.menus, self.problem.world) <= WHOLE_SIZE:
-            polished = polish.polish_whole(
-                self.pool, self.menus, self.best, self.quanta, 50, self.target_gap, self.budget
-            )
-            self._offer(polished.state)
-            self.bound_ms = max(self.bound_ms, polished.bound_ms)
+        """The exact ILP on a busy rank and two others at a time, until it stops helping."""
+        until, failures = self.budget.work + 0.1 * self.allowance, 0
+        while self.budget.work < until and failures < 6 and not self._done(self.target_gap):
+            others = self.placer.rng.permutation(self.problem.world)[:2].tolist()
+            ranks, before = sorted({self.placer.busy_rank(self.best), *others}), self.best
+            items = list(dict.fromkeys(i for rank in ranks for i in items_on(before, rank)))
+            self._offer(polish.polish_part(self.menus, before, items, ranks, self.budget))
+            failures = failures + 1 if self.best is before else 0
+
+    def _exact(self) -> None:
+        cuts = separate(self.cuts, self.chosen.values(), self.best, False, self.budget)
+        found, bound_ms = polish.polish_whole(self.pool, self.menus, self.best, cuts, self.budget)
+        self._offer(found)
+        self.bound_ms = max(self.bound_ms, bound_ms)
+
+    def _roomier(self, state: State, worth: float) -> State:
+        if self.tiny:
+            return polish.roomiest(self._hopeful(), state, worth, self.budget)
+        return self.placer.relieve(state, worth)

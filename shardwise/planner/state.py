@@ -64,6 +64,10 @@ class State:
         return -float(self.load[:, MEMORY].max()) - self.common_bytes
 
     @property
+    def full(self) -> bool:
+        return self.headroom_bytes < 0.02 * self.problem.memory_unit
+
+    @property
     def overflow_bytes(self) -> float:
         return overflow_bytes(self.problem, self.load, self.common_bytes)
 
