@@ -11,6 +11,7 @@ import json
 import platform
 import re
 import statistics
+import sys
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -117,7 +118,9 @@ def method(torchrec_limit_s):
         f"asked to stop after {torchrec_limit_s:g} s, and interrupted after "
         f"{TORCHREC_OVERRUN * torchrec_limit_s:g} s. Given longer, it may do better."
     )
+    arguments = (Path(argument).name for argument in sys.argv[1:])
     facts = [
+        ("Command", " ".join(["python -m benchmarks.report", *arguments])),
         ("Hardware", f"{this_cpu().cores} cores of {processor()}. No plan was run."),
         ("Software", f"Python {platform.python_version()}, {versions}"),
         ("Shardwise", "default settings, one run of each strategy"),

@@ -1,11 +1,11 @@
 """What every report can do: print itself, become a DataFrame, and save itself in four formats."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from shardwise.common import documents
 from shardwise.common.delimited import as_text, to_csv
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike, check_writable, write_text
@@ -56,7 +56,7 @@ class Report(ABC):
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **self._details(), "rows": self._rows()}
-        return json.dumps(data, indent=1, allow_nan=False) + "\n"
+        return documents.to_json(data) + "\n"
 
     def save(self, path: PathLike) -> None:
         """Write JSON, HTML, Markdown or CSV, as the suffix of `path` says."""

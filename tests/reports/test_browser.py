@@ -11,13 +11,13 @@ from tests.reports.plans import HOSTILE_NAMES, SHOP, hostile_plan, large_plan, s
 
 #: Keep Chromium from calling home.
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-#: How many of a canvas's pixels are opaque and in a strong colour, as the charts' blocks are.
+#: The share of a canvas's pixels that are drawn in a strong colour, as the charts' blocks are.
 COLOURED_SHARE = """canvas => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   let count = 0;
   for (let i = 0; i < data.length; i += 4) {
     const rgb = [data[i], data[i + 1], data[i + 2]];
-    count += data[i + 3] === 255 && Math.max(...rgb) - Math.min(...rgb) > 60;
+    count += data[i + 3] > 128 && Math.max(...rgb) - Math.min(...rgb) > 60;
   }
   return (4 * count) / data.length;
 }"""

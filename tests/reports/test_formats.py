@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -7,7 +8,16 @@ from markdown_it import MarkdownIt
 import shardwise as sw
 from shardwise.cli.main import run
 from shardwise.reports.text import printable
-from tests.reports.plans import HOSTILE_NAMES, hostile_plan, shop_plan
+from tests.reports.plans import HOSTILE_NAMES, SHOP, hostile_plan, shop_plan
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "reports"
+REPORTS = {
+    "compare": lambda: sw.compare(SHOP, strategies=[], plans={"mine": shop_plan()}),
+    "diff": lambda: sw.diff(shop_plan(0), shop_plan(3)),
+    "explain": lambda: sw.explain(shop_plan()),
+    "explain-table": lambda: sw.explain(shop_plan(), "country"),
+    "size": lambda: sw.size(SHOP, "h100", max_world_size=1),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +31,15 @@ def test_show_gives_back_the_plan_file(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert out == (tmp_path / "copy.JSON").read_text() == (tmp_path / "plan.json").read_text()
     assert err == "Wrote copy.JSON\n"
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_json_keeps_every_key_of_version_1(name):
+    sample = json.loads((SAMPLES / f"{name}-v1.json").read_text())
+    data = json.loads(REPORTS[name]().to_json())
+    assert data["format_version"] == sample["format_version"]
+    assert data.keys() >= sample.keys()
+    assert data["rows"][0].keys() >= sample["rows"][0].keys()
 
 
 def test_markdown_renders_names_as_plain_cells(tmp_path):

@@ -75,6 +75,8 @@ function axes(card, ranks, top, scale) {
   }
 
   return {
+    /** Too narrow for gaps between blocks, so only shades can tell neighbours apart. */
+    crowded: !gap,
     /** Fills `span` ranks from `low` to `high`. Tall blocks keep a hairline between them. */
     block(first, span, low, high, colour, alpha = 1) {
       const tall = y(low) - y(high);
@@ -163,7 +165,8 @@ function shardMap(card, { blocks, ranks, top }, matches, kinds, pickRank) {
   const chart = axes(card, ranks, top, BYTES);
   for (const { table, first, span, low, bytes } of blocks) {
     const lit = matches.has(table);
-    chart.block(first, span, low, low + bytes, table.colour, lit ? 1 : 0.15);
+    const shade = chart.crowded && table.index % 2 ? 0.7 : 1;
+    chart.block(first, span, low, low + bytes, table.colour, lit ? shade : 0.15);
     if (lit) chart.label(first, span, low, low + bytes, table.name);
   }
   chart.listen((rank, value) => {

@@ -26,7 +26,7 @@ function tablesOf(plan) {
     const [layoutIndex, firstRanks, ranksText] = plan.tables[index];
     const layout = plan.layouts[layoutIndex];
     const colour = KINDS.indexOf(layout.offloads ? OFFLOADED : layout.sharding);
-    return { name, rows, dim, ids, bytes, layout, firstRanks, ranksText, colour };
+    return { index, name, rows, dim, ids, bytes, layout, firstRanks, ranksText, colour };
   });
 }
 
