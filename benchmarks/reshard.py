@@ -1,6 +1,6 @@
 """Measures `sw.reshard` on 2 CPU ranks, beside checkpoint-and-reload and TorchRec's `reshard`.
 
-    python -m benchmarks.reshard [MODEL ...] [--weights-mib 256] [--repeats 3]
+    python -m benchmarks.reshard [MODEL ...] [--weights-mib 128] [--repeats 3]
 
 A MODEL is a bundled example's name or a file. Rows are capped so that the weights fit the given
 size, and Adagrad's state is as large again. Every run has new processes. Linux only.
@@ -30,6 +30,7 @@ from shardwise.estimators.memory import stored_bytes
 from shardwise.kernels.bridge import to_torchrec
 from shardwise.kernels.checkpoint import load_checkpoint, save_checkpoint
 from shardwise.kernels.launch import launch
+from shardwise.kernels.noise import hush
 from shardwise.kernels.reshard import reshard
 from shardwise.kernels.run import WARMUP_STEPS, EmbeddingStep, Timing
 from shardwise.kernels.scaling import cap_rows, max_rows_within
@@ -72,7 +73,7 @@ def moves(model):
         "TW to RW": (start, plans["row_wise"], False),
         "RW to CW": (plans["row_wise"], columns, False),
         "CW to DP": (columns, cost_plan(start.model, cluster, copies), False),
-        "TW to ILP": (start, plans["ilp"], False),
+        "RW to ILP": (plans["row_wise"], plans["ilp"], False),
     }
 
 
@@ -135,6 +136,7 @@ def through_disk(old, new, folder):
 
 
 def by_torchrec(old, new, folder):
+    hush()
     warnings.simplefilter("ignore", FutureWarning)
     module = Tables(old.model)
     apply_optimizer_in_backward(torch.optim.Adagrad, module.parameters(), {"lr": 0.01})
@@ -194,7 +196,7 @@ def row(name, old, new, torchrec_can, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--weights-mib", type=float, default=256)
+    parser.add_argument("--weights-mib", type=float, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     headers = ["model", "move", "step ms: built / resharded", "MiB sent / least"]

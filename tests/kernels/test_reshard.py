@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from itertools import pairwise, product
 from pathlib import Path
@@ -184,6 +185,8 @@ def carries_on(fsdp):
         pair.optimizer, [lambda step: 0.5**step, lambda step: 1]
     )
     parameters, lists = list(pair.sharded.module.top.parameters()), pair.sharded.module.lists
+    old_bags = weakref.ref(pair.sharded.module.bags)
+    old_buffer = weakref.ref(pair.sharded.module.bags.embedding_bags["b"].weight._original_tensor)
     for plan in (plan_of({"b": copies(2), "c": whole(1), "s": rows(2)}), first, first):
         pair.train(2)
         scheduler.step()
@@ -194,6 +197,8 @@ def carries_on(fsdp):
     pair.train()
     pair.check()
     assert pair.sharded.module.lists is lists
+    gc.collect()
+    assert old_bags() is None and old_buffer() is None
     assert all(map(lambda a, b: a is b, pair.sharded.module.top.parameters(), parameters))
 
 
