@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -49,6 +50,13 @@ def this_cpu() -> Device:
         source="Read from the operating system: memory, cores and, on Linux, cache size. "
         "Assumed: every bandwidth. `shardwise calibrate` measures them.",
     )
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.is_file() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()
 
 
 def _kernel_figures(*patterns: str) -> list[int]:

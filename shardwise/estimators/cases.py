@@ -36,7 +36,7 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def kernel_case(rng: np.random.Generator, table_bytes: int, scale: int = 1) -> KernelCase:
+def kernel_case(rng: np.random.Generator, table_bytes: int, scale: float = 1) -> KernelCase:
     """One kernel's worth of tables, of `table_bytes` at most. `scale` multiplies the batch."""
     kernel = pick(rng, [Kernel.FUSED] * 8 + [Kernel.DENSE, Kernel.QUANT])
     dtype, pooling = DataType.FP32, Pooling.SUM
@@ -58,7 +58,7 @@ def kernel_case(rng: np.random.Generator, table_bytes: int, scale: int = 1) -> K
     return KernelCase(model, kernel)
 
 
-def step_model(rng: np.random.Generator, table_bytes: int, scale: int = 1) -> Model:
+def step_model(rng: np.random.Generator, table_bytes: int, scale: float = 1) -> Model:
     """A model to shard."""
     return random_model(
         rng,
@@ -75,7 +75,7 @@ def random_model(
     rng: np.random.Generator,
     count: int,
     table_bytes: int,
-    scale: int,
+    scale: float,
     *,
     dtype: DataType,
     pooling: Pooling,
@@ -114,7 +114,7 @@ def random_model(
             return Model(
                 name="synthetic",
                 tables=tuple(tables),
-                batch_size=batch_size * scale,
+                batch_size=round(batch_size * scale),
                 optimizer=optimizer,
                 inference=dtype.quantized,
             )

@@ -13,7 +13,7 @@ from shardwise.devices.device import Device
 from shardwise.estimators.cpu_defaults import MEASURED
 from shardwise.estimators.memory import FLOAT_BYTES
 from shardwise.estimators.residency import remembered_steps
-from shardwise.estimators.work import Terms, Work, output_values
+from shardwise.estimators.work import Amount, Terms, Work, output_values
 from shardwise.spec.layout import Kernel
 from shardwise.spec.model import Model
 from shardwise.spec.table import DataType, Optimizer
@@ -26,7 +26,7 @@ _LINE_BYTES, _PAGE_BYTES, _MAPPED_BYTES = 64, 4 * KIB, 32 * KIB
 _CORE_CACHE_BYTES = MIB
 #: Assumed: the share of a rank's part of the shared cache that its tables keep.
 _CACHE_SHARE = 0.5
-#: Assumed: a step's outputs, and the distinct ids in a hash map, cost more beyond these sizes.
+#: Assumed: buffers, and the distinct ids in a hash map, cost more beyond these sizes.
 _SPILL_BYTES, _MAP_IDS = 4 * MIB, 2000
 
 
@@ -79,20 +79,22 @@ class Kernels:
             return forward, self._dense_update(work, shared * lines)
         return forward, self._fused_update(work, fresh, pages, lines)
 
-    def _dense_update(self, work: Work, lines: float) -> Terms:
+    def _dense_update(self, work: Work, lines: Amount) -> Terms:
         """Gradients are scattered into a zeroed copy of the table, and every row is updated."""
         traffic, each = work.traffic, 1 / self._threads
         rule = "sgd" if work.optimizer is Optimizer.SGD else "adaptive"
+        values, size = traffic.rows * work.width * each, traffic.table.rows * work.row_bytes
         return {
             "dense_id_ns": traffic.ids,
             "dense_gradient_value_ns": traffic.ids * work.width,
             "dense_line_ns": lines,
             "dense_spilled_bag_ns": traffic.bags * self._spill,
             f"dense_{rule}_table_ns": 1,
-            f"dense_{rule}_value_ns": traffic.rows * work.width * each,
+            f"dense_{rule}_value_ns": values,
+            f"dense_{rule}_spilled_value_ns": values * size / (size + _SPILL_BYTES),
         }
 
-    def _fused_update(self, work: Work, fresh: float, pages: float, lines: float) -> Terms:
+    def _fused_update(self, work: Work, fresh: Amount, pages: Amount, lines: float) -> Terms:
         traffic, table = work.traffic, work.traffic.table
         ids, unique, width = traffic.ids, traffic.unique, work.width
         rowwise = work.optimizer is Optimizer.ROWWISE_ADAGRAD
@@ -100,17 +102,24 @@ class Kernels:
         vectorised = rowwise and plain
         threads = self._threads if vectorised or not table.pooled else min(1, self._threads)
         each = 1 / threads
-        #: The weights, and as many arrays of the same shape as the optimizer keeps.
+        # The weights, and as many arrays of the same shape as the optimizer keeps.
         arrays = 1 if rowwise else 1 + work.state_bytes / (width * FLOAT_BYTES)
         rule = "vectorised" if vectorised else work.optimizer
+        # Rows are updated in order, so the prefetcher hides the misses of those that lie close.
+        apart = (1 - traffic.all_unique / table.rows) ** 4
         terms = {
-            "update_row_ns": fresh * (arrays * each),
+            "update_row_ns": fresh * (arrays * apart * each),
             "update_line_ns": fresh * (lines * arrays / min(threads, self._streams)),
             "update_page_ns": pages * (arrays * each),
             f"{'adagrad' if rule is Optimizer.ADAM else rule}_value_ns": unique * (width * each),
         }
+        # These two loops are not vectorised, and too long for one row's miss to overlap the next.
+        if arrays > 1:
+            terms["adagrad_row_ns"] = unique * each
+            terms["adagrad_miss_ns"] = fresh * (apart * each)
         if table.dtype.bits == 16:
             terms["update_half_value_ns"] = unique * (width * each)
+            terms["update_half_miss_ns"] = fresh * each
         if not table.pooled:  # Gradients are summed in a hash map, on one thread.
             return terms | {
                 "map_row_ns": unique,
@@ -122,6 +131,7 @@ class Kernels:
         return terms | {
             "update_table_ns": 1,
             "sort_id_ns": ids / self._threads,
+            "shared_table_id_ns": ids * (table.num_features > 1),
             "unique_row_ns": unique * each,
             # Runs of equal ids that differ in length defeat the branch predictor.
             "repeated_row_ns": unique * (repeats * each),

@@ -68,9 +68,9 @@ def storage(work: Work) -> tuple[dict[str, Amount], Amount]:
 
 
 def _gradient_bytes(work: Work) -> int:
-    """A replica's dense gradient, its copy for the all-reduce, and the optimizer's scratch."""
-    copies = 2 if work.optimizer is Optimizer.SGD else 3
+    """A replica's dense gradient, its copy for the all-reduce, and scratch for each state."""
     in_fp32 = work.width * FLOAT_BYTES
+    copies = 2 + -(-work.state_bytes // in_fp32)
     return copies * in_fp32 + (in_fp32 if work.row_bytes < in_fp32 else 0)
 
 

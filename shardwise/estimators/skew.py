@@ -123,8 +123,9 @@ def block_load(table: Table, bounds: Ints, draws: float) -> tuple[Floats, Floats
     curve, sizes = curve_of(table), np.diff(bounds) / table.rows
     in_order = not (table.hashed or curve.uniform)
     if table.row_load:
-        load = np.append(0.0, np.cumsum(_row_load(table)))
-        shares = np.diff(np.interp(bounds, np.linspace(0, table.rows, len(load)), load))
+        load = np.append(0.0, np.cumsum(table.row_load))
+        by_row = Curve(np.linspace(0, table.rows, len(load)), load / load[-1])
+        shares = np.diff(np.interp(bounds, by_row.edges, by_row.shares))
     elif in_order:
         shares = np.diff(np.interp(bounds, curve.edges, curve.shares))
     else:
@@ -136,17 +137,11 @@ def block_load(table: Table, bounds: Ints, draws: float) -> tuple[Floats, Floats
     ids = shares * draws
     if in_order:
         distinct = np.diff(curve.distinct_below(draws, bounds))
-    elif curve.uniform:
-        rows = np.maximum(np.diff(bounds), 1)
-        distinct = -rows * np.expm1(-ids / rows)
+    elif table.row_load and curve.uniform:
+        distinct = np.diff(by_row.distinct_below(draws, bounds))
     else:
         distinct = sizes * curve.distinct(draws)
     return ids, np.minimum(distinct, ids)
-
-
-def _row_load(table: Table) -> Floats:
-    load = np.array(table.row_load)
-    return load / load.sum() if load.any() else np.full(len(load), 1 / len(load))
 
 
 def _scatter(ranks: Ints, rows: int) -> Ints:
@@ -162,7 +157,7 @@ def sample_ids(table: Table, count: int, rng: np.random.Generator) -> Ints:
     ranks = np.minimum(spots.astype(np.int64), table.rows - 1)
     if table.row_load and (table.hashed or curve.uniform):
         # The block follows the measured load, and the row within it follows the curve.
-        load = _row_load(table)
+        load = np.divide(table.row_load, sum(table.row_load))
         bounds = np.linspace(0, table.rows, len(load) + 1)
         rows = bounds[rng.choice(len(load), count, p=load)] + spots / len(load)
         return np.minimum(rows.astype(np.int64), table.rows - 1)

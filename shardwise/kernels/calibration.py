@@ -1,23 +1,23 @@
 """Calibration: fit a device's coefficients to this machine, and say how well they predict it."""
 
 import os
-import platform
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import psutil
 from pydantic import Field, PositiveInt
 
-from shardwise.common.errors import InputError, ShardwiseError
+from shardwise.common.errors import InputError, ShardwiseError, ShardwiseWarning
 from shardwise.common.files import PathLike
 from shardwise.common.runtime import install_advice, require_runtime
 from shardwise.common.schema import Record
 from shardwise.common.units import GIB, MIB
 from shardwise.devices.catalogue import load_device
 from shardwise.devices.cluster import Cluster
+from shardwise.devices.detect import cpu_name
 from shardwise.devices.device import Calibration, Device, DeviceKind
 from shardwise.estimators.collectives import collective
 from shardwise.estimators.estimator import STEP_COEFFICIENTS, Estimator
@@ -43,6 +43,8 @@ _TIMING_SHARE = 0.8
 _CPU_CASES, _ACCELERATOR_CASES = (512 * MIB, 1), (4 * GIB, 16)
 #: A rank's memory over its largest case's weights: room for a group, with state and fragments.
 _HEADROOM = 20
+#: Assumed: a median error above this is more likely the machine's load than the model's fault.
+_POOR_FIT = 0.3
 
 
 class _Request(Record):
@@ -76,7 +78,15 @@ def calibrate(
         tell(f"part {index + 1} of {slices}; {_count(samples)} timed")
         samples.extend(sample_slice(rig, index, request.seconds * _TIMING_SHARE / slices))
     tell(f"fitting {_count(samples)}")
-    return fitted_device(rig, samples)
+    measured = fitted_device(rig, samples)
+    if measured.calibration and measured.calibration.median_error > _POOR_FIT:
+        warnings.warn(
+            f"The calibration is off by {measured.calibration.median_error:.0%} at the median. "
+            "Run it again for longer, while the machine is otherwise idle.",
+            ShardwiseWarning,
+            stacklevel=2,
+        )
+    return measured
 
 
 def _count(samples: "Samples") -> str:
@@ -220,7 +230,9 @@ def fitted_device(rig: "Rig", samples: "Samples") -> Device:
         errors={sort: (round(e.median, 3), round(e.p90, 3)) for sort, e in errors.items()},
         cases={sort: len(getattr(samples, sort)) for sort in errors},
     )
-    return device.replace(calibration=calibration, ranks_per_host=local)
+    note = "Measured: the coefficients under `calibration`, which replace what they bear on."
+    source = device.source if note in device.source else f"{device.source} {note}".strip()
+    return device.replace(calibration=calibration, ranks_per_host=local, source=source)
 
 
 def _split(cases: Sequence[Item]) -> tuple[list[Item], list[Item]]:
@@ -251,8 +263,4 @@ def _hardware(rig: "Rig") -> str:
     device = cluster.devices[0]
     if device.kind is not DeviceKind.CPU:
         return f"{cluster.world_size} x {rig.torch_device or device.name}"
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.is_file() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    name = names[0] if names else platform.processor() or platform.machine()
-    return f"{name}, {device.cores} core(s), {cluster.world_size} rank(s)"
+    return f"{cpu_name()}, {device.cores} core(s), {cluster.world_size} rank(s)"

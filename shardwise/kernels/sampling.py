@@ -40,7 +40,7 @@ class Rig:
     #: The most that one case's weights take.
     table_bytes: int
     #: Multiplies batch sizes, for devices that a CPU's batches would leave idle.
-    scale: int
+    scale: float
 
 
 @dataclass
@@ -59,17 +59,22 @@ class Samples:
         self.steps += other.steps
 
 
+def prepare_rank() -> None:
+    steady_rank()
+    # torch warns of the calls that TorchRec and FBGEMM make, which the user cannot change.
+    warnings.filterwarnings("ignore", module="torch")
+
+
 def sample(rig: Rig, seed: int, seconds: float) -> Samples:
     """On each rank: random cases of every sort, for about `seconds`.
 
     Ranks time different kernels side by side, and so compete for memory as they do in a step.
     """
     start, rank, samples = time.monotonic(), dist.get_rank(), Samples()
-    steady_rank()
-    warnings.simplefilter("ignore")  # torch's and FBGEMM's, about the calls that TorchRec makes.
+    prepare_rank()
     shared, cluster = np.random.default_rng([seed, 0]), rig.cluster
     if cluster.world_size > 1:
-        sizes = [(KIB // 4, 64 * KIB), (64 * KIB, MIB), (MIB, 8 * MIB * rig.scale)]
+        sizes = [(KIB // 4, 64 * KIB), (64 * KIB, MIB), (MIB, 8 * MIB * max(1, rig.scale))]
         bounds = itertools.product(COLLECTIVES, sizes)
         calls = [
             (name, int(log_uniform(shared, *size) / cluster.world_size) // 2 * 4)
@@ -106,9 +111,13 @@ def time_kernels(
 
 
 def time_steps(plans: Sequence[Plan], rounds: int) -> list[float]:
-    """The slowest rank's embedding step under each plan. All ranks call this together."""
+    """The slowest rank's embedding step under each plan. All ranks call this together.
+
+    A plan that is listed twice is built once, and gets twice the turns.
+    """
     gc.collect()  # The last plans' tables are in reference cycles.
-    return [ms for (ms,) in interleave(list(map(_step_trial, plans)), rounds, together=True)]
+    trials = {key: _step_trial(plan) for key, plan in {id(plan): plan for plan in plans}.items()}
+    return [ms for (ms,) in interleave([trials[id(p)] for p in plans], rounds, together=True)]
 
 
 def _step_trial(plan: Plan) -> Trial:

@@ -1,0 +1,116 @@
+"""Estimated against measured embedding steps on 2 gloo ranks, and our plan against TorchRec's.
+
+    python -m benchmarks.step_accuracy [--device FILE] [--save FILE] [WORKLOAD ...]
+
+Without --device the machine is calibrated first. Calibration times synthetic models only, so none
+of these was fitted. Each model's longest tables are cut until its weights fit --weights. Figures
+are medians over passes that lie minutes apart, so that one slow spell spoils none.
+"""
+
+import argparse
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import shardwise as sw
+from shardwise.api import STRATEGIES
+from shardwise.common.units import parse_bytes
+from shardwise.estimators.fitting import Errors
+from shardwise.kernels.launch import launch
+from shardwise.kernels.sampling import prepare_rank, time_steps
+from shardwise.kernels.scaling import cap_rows, max_rows_within
+from shardwise.planner.random_plans import random_plan
+
+MODELS = (
+    *("criteo-kaggle", "mlperf-dlrm", "mlperf-dlrm-v1", "tzrec-taobao"),
+    *("nvidia-tiny", "nvidia-small", "deeprecsys-rm1", "hugectr-t7"),
+)
+RANKS = 2
+
+
+def plans_for(model, cluster, count, rng):
+    """Ours and TorchRec's; and all that differ among those, the baselines and random plans."""
+    named = {}
+    for strategy in STRATEGIES:
+        try:
+            named[strategy] = sw.evaluate(sw.plan(model, cluster, strategy=strategy))
+        except sw.NoPlanError as error:
+            print(f"{model.name}, {strategy}: {error}")
+    distinct = {plan.tables: plan for plan in named.values()}
+    for _ in range(10 * count):
+        if len(distinct) < count:
+            plan = random_plan(model, cluster, rng)
+            distinct.setdefault(plan.tables, plan)
+    duel = [distinct[named[strategy].tables] for strategy in ("ilp", "torchrec")]
+    return duel, list(distinct.values())
+
+
+def time_on_rank(plans, rounds):
+    prepare_rank()
+    return time_steps(plans, rounds)
+
+
+def one_pass(duel, plans, rounds, rng):
+    """Each plan's step, and TorchRec's over ours from further turns side by side."""
+    order = rng.permutation(len(plans))
+    turns = [plans[i] for i in order] + duel + duel[::-1] + duel
+    ms = np.array(launch(time_on_rank, RANKS, turns, rounds)[0])
+    ours, theirs = ms[-6:][[0, 3, 4]].mean(), ms[-6:][[1, 2, 5]].mean()
+    return ms[np.argsort(order)], theirs / ours
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("workloads", nargs="*", default=MODELS)
+    parser.add_argument("--device", help="a calibrated device file")
+    parser.add_argument("--batch-size", type=int, default=512)
+    parser.add_argument("--weights", type=parse_bytes, default="128MiB")
+    parser.add_argument("--plans", type=int, default=10, help="for each model")
+    parser.add_argument("--passes", type=int, default=3, help="each builds every plan afresh")
+    parser.add_argument("--rounds", type=int, default=3, help="of turns in a pass")
+    parser.add_argument("--seed", type=int, default=1, help="of the random plans")
+    parser.add_argument("--save", type=Path, help="write the points as JSON, for the plot")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+
+    cluster = sw.Cluster.of(args.device or sw.calibrate("cpu", RANKS), RANKS)
+    rng, trials = np.random.default_rng(args.seed), []
+    for workload in args.workloads:
+        model = sw.load_model(workload, batch_size=args.batch_size)
+        model = cap_rows(model, max_rows_within(model, args.weights))
+        trials.append(plans_for(model, cluster, args.plans, rng))
+    passes = [[one_pass(*trial, args.rounds, rng) for trial in trials] for _ in range(args.passes)]
+
+    print(f"{cluster.provenance()}; batch {args.batch_size:,} for each rank\n")
+    print(
+        "| model | longest table | plans | median error | Spearman | ours | TorchRec's over ours |"
+    )
+    print("|---" * 7 + "|")
+    points, speedups, ranks = {}, [], []
+    for (duel, plans), results in zip(trials, zip(*passes, strict=True), strict=True):
+        measured, speedup = (np.median(each, axis=0) for each in zip(*results, strict=True))
+        model, predicted = duel[0].model, [plan.step_ms for plan in plans]
+        points[model.name] = np.round([measured, predicted], 3).tolist()
+        speedups.append(speedup)
+        ranks.append(pd.Series(predicted).rank().corr(pd.Series(measured).rank()))
+        print(
+            f"| {model.name} | {max(t.rows for t in model.tables):,} | {len(plans)} "
+            f"| {Errors.of(predicted, measured).median:.0%} | {ranks[-1]:.2f} "
+            f"| {measured[plans.index(duel[0])]:.1f} ms "
+            f"| {speedup:.2f}{' (the same plan)' * (duel[0] is duel[1])} |"
+        )
+    measured, predicted = np.concatenate(list(points.values()), axis=1)
+    errors = Errors.of(predicted, measured)
+    print(f"\n{len(measured)} plans: median error {errors.median:.1%}, 90th {errors.p90:.1%}")
+    print(f"Spearman: median {np.median(ranks):.2f}, least {min(ranks):.2f}")
+    mean = np.exp(np.log(speedups).mean())
+    print(f"TorchRec's step over ours: geometric mean {mean:.2f}, least {min(speedups):.2f}")
+    if args.save:
+        args.save.write_text(json.dumps(points))
+
+
+if __name__ == "__main__":
+    main()
