@@ -24,7 +24,6 @@ from shardwise.common.files import write_text
 from shardwise.common.runtime import has_runtime
 from shardwise.devices.detect import this_cpu
 from shardwise.reports.document import Grid, Section
-from shardwise.reports.entries import TORCHREC_OVERRUN
 from shardwise.reports.markdown import markdown
 from shardwise.reports.text import figure
 
@@ -114,10 +113,7 @@ def processor():
 def method(torchrec_limit_s):
     libraries = ["shardwise", "highspy", *["torchrec"] * has_runtime()]
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in libraries)
-    limit = (
-        f"asked to stop after {torchrec_limit_s:g} s, and interrupted after "
-        f"{TORCHREC_OVERRUN * torchrec_limit_s:g} s. Given longer, it may do better."
-    )
+    limit = f"asked to stop after {torchrec_limit_s:g} s. Given longer, it may do better."
     arguments = (Path(argument).name for argument in sys.argv[1:])
     facts = [
         ("Command", " ".join(["python -m benchmarks.report", *arguments])),

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, replace
 
 from shardwise import api
-from shardwise.common.deadline import Overdue, deadline
 from shardwise.common.errors import InputError, NoPlanError, ShardwiseError
 from shardwise.common.runtime import has_runtime, require_runtime
 from shardwise.devices.cluster import Cluster
@@ -18,9 +17,6 @@ from shardwise.spec.plan import Plan
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
 TORCHREC_TIME_LIMIT_S = 15.0
-#: Its clock starts only once it has costed every option, so it may overrun its limit by far. At
-#: this many times the limit it is interrupted.
-TORCHREC_OVERRUN = 3
 
 
 @dataclass(frozen=True)
@@ -44,42 +40,30 @@ class Entry:
 def planned(
     strategy: str, model: Model, cluster: Cluster, time_limit: float | None, tell: Progress
 ) -> Entry:
+    theirs = strategy == "torchrec"
+    if theirs and not has_runtime():
+        return Entry(strategy, cluster, reason="TorchRec is not installed.")
     stage = f"{strategy} on {cluster.describe()}"
     tell(stage)
-
-    def search(limit_s: float | None) -> Entry:
+    try:
+        if theirs:
+            time_limit = time_limit or TORCHREC_TIME_LIMIT_S
+            require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
+            importlib.import_module("shardwise.kernels.stock_planner")
         start = time.perf_counter()
         plan = api.plan(
             model,
             cluster,
             strategy=strategy,
-            time_limit=limit_s,
+            time_limit=time_limit,
             progress=lambda news: tell(f"{stage}: {news}"),
         )
-        planning_s = time.perf_counter() - start
-        return Entry(strategy, cluster, plan, _fault(plan), planning_s)
-
-    if strategy != "torchrec":
-        try:
-            return search(time_limit)
-        except NoPlanError as error:
-            return Entry(strategy, cluster, reason=one_line(error))
-    if not has_runtime():
-        return Entry(strategy, cluster, reason="TorchRec is not installed.")
-    limit_s = time_limit or TORCHREC_TIME_LIMIT_S
-    try:
-        require_runtime("TorchRec's planner")  # Before the clock starts: importing is slow.
-        importlib.import_module("shardwise.kernels.stock_planner")
-        with deadline(TORCHREC_OVERRUN * limit_s):
-            return search(limit_s)
     except ShardwiseError as error:
-        reason = one_line(error)
-    except Overdue:
-        reason = (
-            f"TorchRec's planner had not answered after {TORCHREC_OVERRUN * limit_s:g} s, and was "
-            f"stopped. Raise the time limit, now {limit_s:g} s."
-        )
-    return Entry(strategy, cluster, reason=reason)
+        if not (theirs or isinstance(error, NoPlanError)):
+            raise  # Bad input, which no strategy would take.
+        return Entry(strategy, cluster, reason=one_line(error))
+    planning_s = time.perf_counter() - start
+    return Entry(strategy, cluster, plan, _fault(plan), planning_s)
 
 
 def saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
