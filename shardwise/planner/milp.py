@@ -96,7 +96,7 @@ class Program:
     def solve(
         self, budget: Budget, nodes: int, gap: float = 0.0, start: Mapping[int, float] | None = None
     ) -> Outcome:
-        """Search up to `nodes` nodes. `gap` is absolute, and `start` gives a solution's integers."""
+        """Search up to `nodes` nodes. `gap` is absolute. `start` holds a solution's integers."""
         if not any(whole for _, _, whole in self._columns):
             return self.relax(budget)
         highs = self._run(budget, start, gapRel=0.0, gapAbs=gap, mip_max_nodes=nodes, **_LEAN)

@@ -1,7 +1,6 @@
 """Choices of options to start a search from, besides the relaxation's own."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 
 import numpy as np
 
@@ -27,8 +26,8 @@ def thriftier(pool: Pool, prices: Prices, step_ms: float) -> Iterator[Options]:
 def finer(pool: Pool, menus: Menus, prices: Prices, chosen: Options) -> Iterator[Options]:
     """With the largest shards cut smaller: they cost more, but are easier to deal out."""
     paid = frozenset().union(*(option.charges for option in chosen.values()))
-    for share in (0.8, 0.5, 0.3):
-        yield _recut(pool, menus, prices, chosen, share, paid, 0.1)
+    for caution in (0.3, 0.6, 1.5):
+        yield _cautious(pool, menus, prices, chosen, caution, paid, 0.1)
 
 
 def uniform(pool: Pool, menus: Menus, prices: Prices, chosen: Options) -> Iterator[Options]:
@@ -41,36 +40,36 @@ def uniform(pool: Pool, menus: Menus, prices: Prices, chosen: Options) -> Iterat
         wanted = [o for o in options if o.sharding in (sharding, Sharding.DATA_PARALLEL)]
         if any(option.sharding is sharding for option in wanted):
             paid = frozenset().union(*(option.charges for option in wanted))
-            yield _recut(pool, menus, prices, chosen, 0.8, paid, 1.0)
+            yield _cautious(pool, menus, prices, chosen, 0.1, paid, 1.0)
 
 
-def _recut(
+def _cautious(
     pool: Pool,
     menus: Menus,
     prices: Prices,
     chosen: Options,
-    share: float,
+    caution: float,
     paid: frozenset[int],
     charge_weight: float,
 ) -> Options:
-    """Choose again where a shard passes a `share` of the mean load, or a charge is not `paid`."""
-    footprint, problem = pool.footprint, pool.problem
-    limit = share * np.sum(
-        [footprint[option].shares[0, TIME] for option in chosen.values()], axis=0
-    )
+    """Choose again, with a penalty on charges not yet `paid` and on shards near the mean load."""
+    problem = pool.problem
+    means = np.sum([pool.footprint[o].shares[0, TIME] for o in chosen.values()], axis=0) + 1e-12
 
-    @cache
-    def objection(option: Option) -> float:
-        excess = np.maximum(footprint[option].peak[TIME] - limit, 0).sum()
-        return excess + charge_weight * sum(problem.charge_ms[c] for c in option.charges - paid)
+    def penalty(option: Option) -> float:
+        bulk = np.square(np.square(option.load[0, ..., TIME] / means)).sum(axis=(0, 1)) @ means
+        charges = sum(problem.charge_ms[charge] for charge in option.charges - paid)
+        return caution * float(bulk) / problem.world + charge_weight * charges
 
-    @cache
-    def cost(option: Option) -> float:
-        return pool.priced(option, prices) + objection(option)
-
-    return {
-        item: min([option, *menus[problem.kind_of[item]]], key=cost)
-        if objection(option)
-        else option
-        for item, option in chosen.items()
-    }
+    again = {}
+    for kind, menu in menus.items():
+        for option in dict.fromkeys(chosen[item] for item in kind.items):
+            # The relaxation may share a kind among equally priced options, to fill memory.
+            best, least = option, (pool.priced(option, prices) + penalty(option)) * 0.999
+            for other in menu:
+                if (cost := pool.priced(other, prices)) >= least:
+                    break
+                if (cost := cost + penalty(other)) < least:
+                    best, least = other, cost
+            again[option] = best
+    return {item: again[option] for item, option in chosen.items()}
