@@ -186,7 +186,7 @@ def carries_on(fsdp):
     )
     parameters, lists = list(pair.sharded.module.top.parameters()), pair.sharded.module.lists
     old_bags = weakref.ref(pair.sharded.module.bags)
-    old_buffer = weakref.ref(pair.sharded.module.bags.embedding_bags["b"].weight._original_tensor)
+    old_kernels = weakref.ref(pair.sharded.module.bags._lookups[0])
     for plan in (plan_of({"b": copies(2), "c": whole(1), "s": rows(2)}), first, first):
         pair.train(2)
         scheduler.step()
@@ -198,11 +198,11 @@ def carries_on(fsdp):
     pair.check()
     assert pair.sharded.module.lists is lists
     gc.collect()
-    assert old_bags() is None and old_buffer() is None
+    assert old_bags() is None and old_kernels() is None
     assert all(map(lambda a, b: a is b, pair.sharded.module.top.parameters(), parameters))
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("fsdp", [False, True, "root"])
 def test_dense_parameters_optimizers_and_schedulers_carry_on(fsdp):
     on_ranks(carries_on, 2, fsdp)
 
