@@ -16,6 +16,7 @@ from shardwise.kernels.comparison import compare
 from shardwise.kernels.launch import launch
 from shardwise.kernels.verify import Verification
 from shardwise.planner.enumerator import layouts
+from shardwise.spec.layout import Sharding
 
 STEPS = 3
 #: World size, and ranks per host.
@@ -55,9 +56,9 @@ def random_plan(seed):
     )
     tables = []
     for table in model.tables:
-        kinds = sorted({layout.sharding for layout in layouts(table, model, cluster)})
-        rule = sw.Constraint(sharding=[rng.choice(kinds)] if rng.random() < 0.75 else None)
-        tables.append(table.replace(constraint=rule))
+        ruled = [table.replace(constraint=sw.Constraint(sharding=[kind])) for kind in Sharding]
+        possible = [each for each in ruled if layouts(each, model, cluster)]
+        tables.append(rng.choice(possible) if rng.random() < 0.8 else table)
     return sw.plan(model.replace(tables=tables), cluster, strategy=rng.choice(STRATEGIES))
 
 

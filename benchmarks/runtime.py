@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
-from torchrec.optim.keyed import in_backward_optimizer_filter
+from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwise as sw
 from shardwise.common.units import MIB

@@ -161,8 +161,7 @@ class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        blocks = [block for each in self._shardings() for block in exchanges.block_columns(each)]
-        self._ordering = Ordering(self.outputs, blocks)
+        self._ordering = Ordering(self.outputs, list(map(exchanges.arrival_of, self._shardings())))
         exchanges.allow_unequal_batches()
 
     def _shardings(self) -> list[Any]:
@@ -187,12 +186,12 @@ class ShardedPooled(MendedCollection, ShardedEmbeddingBagCollection):
     def _in_order(self, awaitable: Any, ctx: Any) -> Pending:
         def finish() -> KeyedTensor:
             if isinstance(awaitable, EmbeddingBagCollectionAwaitable):
-                arrivals = map(exchanges.wait_for_blocks, self._shardings(), awaitable._awaitables)
-                return self._ordering.join([b for blocks in arrivals for b in blocks], ctx.divisor)
+                arrived = map(exchanges.wait_for, self._shardings(), awaitable._awaitables)
+                return self._ordering.join(list(arrived), ctx.divisor)
             joined = awaitable.wait()  # Batches of a different size for each feature.
             widths = zip(joined.keys(), joined.length_per_key(), strict=True)
             block = [Columns(key, 0, width) for key, width in widths]
-            return Ordering(self.outputs, [block]).join([joined.values()], ctx.divisor)
+            return Ordering(self.outputs, [[block]]).join([joined.values()], ctx.divisor)
 
         return Pending(finish)
 

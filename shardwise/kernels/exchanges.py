@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torchrec.distributed import comm_ops
 from torchrec.distributed.sharding.tw_sharding import TwPooledEmbeddingSharding
 
-from shardwise.kernels.ordering import Columns
+from shardwise.kernels.ordering import Arrival, Columns
 
 
-def block_columns(sharding: Any) -> list[list[Columns]]:
-    """What each of the tensors holds that `wait_for_blocks` gives for a sharding type."""
+def arrival_of(sharding: Any) -> Arrival:
+    """What the tensor holds that `wait_for` gives for a sharding type."""
     if not isinstance(sharding, TwPooledEmbeddingSharding):
         keys, dims = sharding.embedding_names(), sharding.embedding_dims()
         return [[Columns(key, 0, dim) for key, dim in zip(keys, dims, strict=True)]]
@@ -26,22 +26,20 @@ def block_columns(sharding: Any) -> list[list[Columns]]:
     ]
 
 
-def wait_for_blocks(sharding: Any, awaitable: Any) -> list[torch.Tensor]:
+def wait_for(sharding: Any, awaitable: Any) -> torch.Tensor:
     """A sharding type's outputs. Those of whole rows come as each rank sent them.
 
     TorchRec would join the ranks' blocks, and then reorder column shards. Putting the outputs in
     the model's order does both in the same copy, and so costs nothing extra.
     """
     if not isinstance(sharding, TwPooledEmbeddingSharding):
-        return [awaitable.wait()]
+        return awaitable.wait()
     request = awaitable._tensor_awaitable
-    if not isinstance(request, comm_ops.Request) or request.a2ai.codecs:
-        return list(request.wait().split(sharding._dim_sum_per_rank(), dim=1))
-    request.wait_function = _FlatWait
-    samples = request.a2ai.batch_size_per_rank[request.pg.rank()]
-    widths = request.a2ai.dim_sum_per_rank
-    blocks = request.wait().split([samples * width for width in widths])
-    return [block.view(samples, width) for block, width in zip(blocks, widths, strict=True)]
+    if isinstance(request, comm_ops.Request) and not request.a2ai.codecs:
+        request.wait_function = _FlatWait
+        return request.wait()
+    blocks = request.wait().split(sharding._dim_sum_per_rank(), dim=1)
+    return blocks[0] if len(blocks) == 1 else torch.cat([block.flatten() for block in blocks])
 
 
 class _FlatWait(torch.autograd.Function):

@@ -201,6 +201,8 @@ def _kill_children(pid: int | None) -> None:
 
 def _rank_main(job: _Job, rank: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C, and ends the ranks.
+    # Under a fork server's method locks get names, which a killed rank is reported to have leaked.
+    multiprocessing.set_start_method(None, force=True)
     watcher = threading.Thread(target=_die_with_parent, args=(job.folder,), daemon=True)
     watcher.start()
     try:

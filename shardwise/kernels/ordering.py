@@ -30,30 +30,36 @@ class Columns(NamedTuple):
     width: int
 
 
+#: What a tensor holds: matrices with a row for each sample, one after the other in memory.
+Arrival = Sequence[Sequence[Columns]]
+
+
 class Ordering:
     """Joins blocks of columns into one tensor, with one copy forward and one backward."""
 
-    def __init__(self, outputs: Sequence[Output], blocks: Sequence[Sequence[Columns]]) -> None:
-        """`blocks` says what each of the tensors that arrive holds, left to right."""
+    def __init__(self, outputs: Sequence[Output], arrivals: Sequence[Arrival]) -> None:
         self.keys = [output.key for output in outputs]
         self.dims = [output.dim for output in outputs]
         self.mean_features = [output.feature for output in outputs if output.late_mean]
         starts = dict(zip(self.keys, itertools.accumulate(self.dims, initial=0), strict=False))
         means = {starts[output.key] for output in outputs if output.late_mean}
-        #: The widths into which each block is cut: columns that stay neighbours stay together.
-        self._cuts: list[list[int]] = []
         #: Where each part starts in the output.
         targets: list[int] = []
-        for block in blocks:
-            cuts: list[int] = []
+
+        def cut(block: Sequence[Columns]) -> list[int]:
+            """The widths of a block's parts: columns that stay neighbours stay together."""
+            widths: list[int] = []
             for key, first, width in block:
                 target = starts[key] + first
-                if cuts and target == targets[-1] + cuts[-1] and not means & {target, targets[-1]}:
-                    cuts[-1] += width
+                follows = widths and target == targets[-1] + widths[-1]
+                if follows and not means & {target, targets[-1]}:
+                    widths[-1] += width
                 else:
-                    cuts.append(width)
+                    widths.append(width)
                     targets.append(target)
-            self._cuts.append(cuts)
+            return widths
+
+        self._cuts = [[cut(block) for block in arrival if block] for arrival in arrivals]
         self._order = sorted(range(len(targets)), key=targets.__getitem__)
         self._means = [part for part in self._order if targets[part] in means]
 
@@ -69,14 +75,41 @@ class Ordering:
             lengths = {key: lengths[key][inverse[keys.index(key)]] for key in self.mean_features}
         return torch.stack([lengths[key] for key in self.mean_features]).clamp(min=1).unsqueeze(2)
 
-    def join(self, blocks: Sequence[torch.Tensor], divisors: torch.Tensor | None) -> KeyedTensor:
+    def join(self, arrived: Sequence[torch.Tensor], divisors: torch.Tensor | None) -> KeyedTensor:
         parts: list[torch.Tensor] = []
-        for block, cuts in zip(blocks, self._cuts, strict=True):
-            parts += block.split(cuts, dim=1) if len(cuts) > 1 else [block] * len(cuts)
+        for tensor, cuts in zip(arrived, self._cuts, strict=True):
+            if len(cuts) == len(cuts[0]) == 1:
+                parts.append(tensor.reshape(-1, cuts[0][0]))
+            else:
+                parts += _Split.apply(tensor.flatten(), cuts)
         for part, divisor in zip(self._means, () if divisors is None else divisors, strict=True):
             parts[part] = parts[part] / divisor
         values = parts[0] if len(parts) == 1 else torch.cat([parts[i] for i in self._order], dim=1)
         return KeyedTensor(keys=self.keys, length_per_key=self.dims, values=values)
+
+
+class _Split(torch.autograd.Function):
+    """Views of an arrival's parts. Their gradients are copied once, where `split` would twice."""
+
+    @staticmethod
+    def forward(ctx: Any, flat: torch.Tensor, cuts: list[list[int]]) -> tuple[torch.Tensor, ...]:
+        ctx.size, ctx.cuts = len(flat), cuts
+        blocks = zip(_blocks(flat, cuts), cuts, strict=True)
+        return tuple(part for block, widths in blocks for part in block.split(widths, dim=1))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        flat, parts = gradients[0].new_empty(ctx.size), iter(gradients)
+        for block, widths in zip(_blocks(flat, ctx.cuts), ctx.cuts, strict=True):
+            torch.cat(list(itertools.islice(parts, len(widths))), dim=1, out=block)
+        return flat, None
+
+
+def _blocks(flat: torch.Tensor, cuts: list[list[int]]) -> list[torch.Tensor]:
+    widths = [sum(each) for each in cuts]
+    samples = len(flat) // sum(widths)
+    blocks = flat.split([samples * width for width in widths])
+    return [block.view(samples, width) for block, width in zip(blocks, widths, strict=True)]
 
 
 class Pending(LazyAwaitable[Any]):

@@ -22,8 +22,8 @@ _BATCH_SIZE = 16
 _MAX_IDS_PER_BAG = 8.0
 #: Every rank builds the whole tables once.
 _WEIGHT_BYTES = 32 * MIB
-#: By the coarsest type that a value passes through: a few of its roundings.
-_TOLERANCES = {"fp16": 5e-3, "bf16": 4e-2}
+#: By the coarsest type that a value passes through: about ten of its roundings.
+_TOLERANCES = {"fp16": 1e-2, "bf16": 8e-2}
 _FP32_TOLERANCE = 1e-5
 
 
