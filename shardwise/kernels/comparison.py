@@ -27,7 +27,7 @@ from shardwise.spec.table import DataType, Optimizer
 
 #: Assumed. Steps large enough to show a wrong gradient, and an eps that keeps Adagrad and Adam from
 #: turning the rounding of a gradient near 0 into a whole step.
-_OPTIONS = {"lr": 0.1, "eps": 0.1}
+_OPTIONS: dict[str, Any] = {"lr": 0.1, "eps": 0.1}
 _STORED_AS = {
     DataType.FP32: torch.float32,
     DataType.FP16: torch.float16,

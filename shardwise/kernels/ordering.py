@@ -61,6 +61,10 @@ class Ordering:
 
         self._cuts = [[cut(block) for block in arrival if block] for arrival in arrivals]
         self._order = sorted(range(len(targets)), key=targets.__getitem__)
+        #: Each part's place in that order, and the widths in that order.
+        self._places = sorted(range(len(targets)), key=self._order.__getitem__)
+        widths = [width for cuts in self._cuts for block in cuts for width in block]
+        self._widths = [widths[part] for part in self._order]
         self._means = [part for part in self._order if targets[part] in means]
 
     def divisors(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
@@ -76,39 +80,54 @@ class Ordering:
         return torch.stack([lengths[key] for key in self.mean_features]).clamp(min=1).unsqueeze(2)
 
     def join(self, arrived: Sequence[torch.Tensor], divisors: torch.Tensor | None) -> KeyedTensor:
-        parts: list[torch.Tensor] = []
-        for tensor, cuts in zip(arrived, self._cuts, strict=True):
-            if len(cuts) == len(cuts[0]) == 1:
-                parts.append(tensor.reshape(-1, cuts[0][0]))
-            else:
-                parts += _Split.apply(tensor.flatten(), cuts)
-        for part, divisor in zip(self._means, () if divisors is None else divisors, strict=True):
-            parts[part] = parts[part] / divisor
-        values = parts[0] if len(parts) == 1 else torch.cat([parts[i] for i in self._order], dim=1)
+        if len(self._order) == 1 and divisors is None:
+            values = arrived[0].reshape(-1, sum(self.dims))
+        else:
+            values = _Join.apply(self, divisors, *arrived)
         return KeyedTensor(keys=self.keys, length_per_key=self.dims, values=values)
 
+    def gather(self, arrived: Sequence[torch.Tensor], divisors: Any) -> torch.Tensor:
+        parts: list[torch.Tensor] = []
+        for tensor, cuts in zip(arrived, self._cuts, strict=True):
+            for block, widths in zip(_blocks(tensor.flatten(), cuts), cuts, strict=True):
+                parts += block.split_with_sizes(widths, dim=1)
+        self._divide(parts, divisors)
+        return torch.cat([parts[index] for index in self._order], dim=1)
 
-class _Split(torch.autograd.Function):
-    """Views of an arrival's parts. Their gradients are copied once, where `split` would twice."""
+    def scatter(self, gradient: torch.Tensor, divisors: Any, targets: list[torch.Tensor]) -> None:
+        """The reverse of `gather`, into tensors like those that arrived."""
+        ordered = gradient.split_with_sizes(self._widths, dim=1)
+        parts = [ordered[place] for place in self._places]
+        self._divide(parts, divisors)
+        remaining = iter(parts)
+        for target, cuts in zip(targets, self._cuts, strict=True):
+            for block, widths in zip(_blocks(target.view(-1), cuts), cuts, strict=True):
+                torch.cat(list(itertools.islice(remaining, len(widths))), dim=1, out=block)
+
+    def _divide(self, parts: list[torch.Tensor], divisors: Any) -> None:
+        for row, index in enumerate(self._means):
+            parts[index] = parts[index] / divisors[row]
+
+
+class _Join(torch.autograd.Function):
+    """One node for autograd, where `split` and `cat` would track each part and copy it twice."""
 
     @staticmethod
-    def forward(ctx: Any, flat: torch.Tensor, cuts: list[list[int]]) -> tuple[torch.Tensor, ...]:
-        ctx.size, ctx.cuts = len(flat), cuts
-        blocks = zip(_blocks(flat, cuts), cuts, strict=True)
-        return tuple(part for block, widths in blocks for part in block.split(widths, dim=1))
+    def forward(ctx: Any, ordering: Ordering, divisors: Any, *arrived: Any) -> torch.Tensor:
+        ctx.ordering, ctx.divisors, ctx.shapes = ordering, divisors, [a.shape for a in arrived]
+        return ordering.gather(arrived, divisors)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        flat, parts = gradients[0].new_empty(ctx.size), iter(gradients)
-        for block, widths in zip(_blocks(flat, ctx.cuts), ctx.cuts, strict=True):
-            torch.cat(list(itertools.islice(parts, len(widths))), dim=1, out=block)
-        return flat, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = [gradient.new_empty(shape) for shape in ctx.shapes]
+        ctx.ordering.scatter(gradient, ctx.divisors, gradients)
+        return None, None, *gradients
 
 
 def _blocks(flat: torch.Tensor, cuts: list[list[int]]) -> list[torch.Tensor]:
     widths = [sum(each) for each in cuts]
     samples = len(flat) // sum(widths)
-    blocks = flat.split([samples * width for width in widths])
+    blocks = flat.split_with_sizes([samples * width for width in widths])
     return [block.view(samples, width) for block, width in zip(blocks, widths, strict=True)]
 
 

@@ -53,17 +53,17 @@ def shard(
             "torch.distributed.init_process_group()."
         )
     hush()
-    device = rank_device() if device is None else torch.device(device)
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+    target = rank_device() if device is None else torch.device(device)
+    if target == torch.device("cuda"):
+        target = torch.device("cuda", torch.cuda.current_device())
     blueprints: dict[str, Blueprint] = {}
 
     def check() -> Plan:
         _require_plan(plan)
         blueprints.update(read_blueprints(module, plan.model, optimizer_options))
-        return _checked(plan, blueprints, device)
+        return _checked(plan, blueprints, target)
 
-    return ShardedModel(module, agree(check), blueprints, device, data_parallel, compile)
+    return ShardedModel(module, agree(check), blueprints, target, data_parallel, compile)
 
 
 def agree(check: Callable[[], Plan]) -> Plan:

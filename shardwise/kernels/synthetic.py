@@ -94,7 +94,7 @@ class Tables(nn.Module):
 
     def by_key(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Each feature's embeddings, in the order in which they come out."""
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for output in self.outputs(batch):
             values = output.values()
             pooled = torch.is_tensor(values)
