@@ -66,8 +66,8 @@ def best_rescaled(predicted, measured):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--cases", type=int, default=144)
-    parser.add_argument("--passes", type=int, default=8)
-    parser.add_argument("--seed", type=int, default=1000)
+    parser.add_argument("--passes", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=2000)
     parser.add_argument("--save", type=Path, help="write the points as JSON, for the plot")
     args = parser.parse_args()
 

@@ -4,10 +4,11 @@
 
 Without --device the machine is calibrated first. Calibration times synthetic models only, so none
 of these was fitted. Each model's longest tables are cut until its weights fit --weights. Figures
-are medians over passes that lie minutes apart, so that one slow spell spoils none.
+combine passes that lie minutes apart, at the pace of the median pass.
 """
 
 import argparse
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -56,10 +57,18 @@ def time_on_rank(plans, rounds):
 def one_pass(duel, plans, rounds, rng):
     """Each plan's step, and TorchRec's over ours from further turns side by side."""
     order = rng.permutation(len(plans))
-    turns = [plans[i] for i in order] + duel + duel[::-1] + duel
+    turns = [plans[i] for i in order] + duel + duel[::-1]
     ms = np.array(launch(time_on_rank, RANKS, turns, rounds)[0])
-    ours, theirs = ms[-6:][[0, 3, 4]].mean(), ms[-6:][[1, 2, 5]].mean()
+    ours, theirs = ms[[-4, -1]].mean(), ms[[-3, -2]].mean()
     return ms[np.argsort(order)], theirs / ours
+
+
+def geometric_mean(values):
+    return np.exp(np.log(values).mean(axis=0))
+
+
+def spearman(first, second):
+    return pd.Series(first).rank().corr(pd.Series(second).rank())
 
 
 def main():
@@ -70,8 +79,8 @@ def main():
     parser.add_argument("--weights", type=parse_bytes, default="128MiB")
     parser.add_argument("--plans", type=int, default=10, help="for each model")
     parser.add_argument("--passes", type=int, default=3, help="each builds every plan afresh")
-    parser.add_argument("--rounds", type=int, default=3, help="of turns in a pass")
-    parser.add_argument("--seed", type=int, default=1, help="of the random plans")
+    parser.add_argument("--rounds", type=int, default=4, help="of turns in a pass")
+    parser.add_argument("--seed", type=int, default=2, help="of the random plans")
     parser.add_argument("--save", type=Path, help="write the points as JSON, for the plot")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -89,13 +98,17 @@ def main():
         "| model | longest table | plans | median error | Spearman | ours | TorchRec's over ours |"
     )
     print("|---" * 7 + "|")
-    points, speedups, ranks = {}, [], []
+    points, speedups, ranks, retests = {}, [], [], []
     for (duel, plans), results in zip(trials, zip(*passes, strict=True), strict=True):
-        measured, speedup = (np.median(each, axis=0) for each in zip(*results, strict=True))
+        by_pass, ratios = map(np.array, zip(*results, strict=True))
+        paces = geometric_mean(by_pass.T)
+        measured = geometric_mean(by_pass / paces[:, None]) * np.median(paces)
+        speedup = geometric_mean(ratios)
+        retests += [spearman(*pair) for pair in itertools.combinations(by_pass, 2)]
         model, predicted = duel[0].model, [plan.step_ms for plan in plans]
         points[model.name] = np.round([measured, predicted], 3).tolist()
         speedups.append(speedup)
-        ranks.append(pd.Series(predicted).rank().corr(pd.Series(measured).rank()))
+        ranks.append(spearman(predicted, measured))
         print(
             f"| {model.name} | {max(t.rows for t in model.tables):,} | {len(plans)} "
             f"| {Errors.of(predicted, measured).median:.0%} | {ranks[-1]:.2f} "
@@ -106,7 +119,9 @@ def main():
     errors = Errors.of(predicted, measured)
     print(f"\n{len(measured)} plans: median error {errors.median:.1%}, 90th {errors.p90:.1%}")
     print(f"Spearman: median {np.median(ranks):.2f}, least {min(ranks):.2f}")
-    mean = np.exp(np.log(speedups).mean())
+    if retests:
+        print(f"Spearman of one measured pass with another: median {np.median(retests):.2f}")
+    mean = geometric_mean(speedups)
     print(f"TorchRec's step over ours: geometric mean {mean:.2f}, least {min(speedups):.2f}")
     if args.save:
         args.save.write_text(json.dumps(points))

@@ -29,7 +29,7 @@ class KernelCase(NamedTuple):
 
 
 def pick(rng: np.random.Generator, choices: Sequence[Choice]) -> Choice:
-    return choices[rng.integers(len(choices))]
+    return choices[int(rng.integers(len(choices)))]
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:

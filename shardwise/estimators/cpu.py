@@ -11,9 +11,9 @@ from shardwise.common.units import KIB, MIB
 from shardwise.devices.detect import CORE_MEMORY_GB_S
 from shardwise.devices.device import Device
 from shardwise.estimators.cpu_defaults import MEASURED
-from shardwise.estimators.memory import FLOAT_BYTES
+from shardwise.estimators.memory import FLOAT_BYTES, stored_bytes
 from shardwise.estimators.residency import remembered_steps
-from shardwise.estimators.work import Amount, Terms, Work, output_values
+from shardwise.estimators.work import Amount, Terms, Traffic, Work, launch_terms, output_values
 from shardwise.spec.layout import Kernel
 from shardwise.spec.model import Model
 from shardwise.spec.table import DataType, Optimizer
@@ -26,8 +26,10 @@ _LINE_BYTES, _PAGE_BYTES, _MAPPED_BYTES = 64, 4 * KIB, 32 * KIB
 _CORE_CACHE_BYTES = MIB
 #: Assumed: the share of a rank's part of the shared cache that its tables keep.
 _CACHE_SHARE = 0.5
-#: Assumed: buffers, and the distinct ids in a hash map, cost more beyond these sizes.
-_SPILL_BYTES, _MAP_IDS = 4 * MIB, 2000
+#: Measured, roughly: the sizes beyond which buffers, and a hash map, cost more for each value.
+_SPILL_BYTES, _MAP_SPILL_BYTES = 4 * MIB, 32 * MIB
+#: Assumed: a hash map's nodes for one row.
+_MAP_ROW_BYTES = 300
 
 
 def defaults(device: Device, ranks_per_host: int) -> dict[str, float]:
@@ -46,10 +48,25 @@ class Kernels:
         self._streams = min(self._threads, device.memory_gb_s / ranks_per_host / CORE_MEMORY_GB_S)
         cache_bytes = _CACHE_SHARE * device.cache_bytes / ranks_per_host
         self._steps = remembered_steps(model, world_size, cache_bytes)
+        self._core_steps = remembered_steps(model, world_size, _CORE_CACHE_BYTES)
         output_bytes = FLOAT_BYTES * output_values(model)
-        self._spill = output_bytes / (output_bytes + _SPILL_BYTES)
-        sequence_ids = sum(t.ids_per_sample for t in model.tables if not t.pooled)
-        self._map_depth = math.log2(1 + model.batch_size * sequence_ids / _MAP_IDS)
+        self._spill = _beyond(output_bytes, _SPILL_BYTES)
+        # An even share of the rows that a step touches, and of the hash map of their gradients.
+        touched_bytes = map_bytes = 0.0
+        for table in model.tables:
+            rows = Traffic(table, model.batch_size * world_size).all_unique / world_size
+            touched_bytes += rows * max(_LINE_BYTES, stored_bytes(table, model, 1, table.dim))
+            map_bytes += 0 if table.pooled else rows * (_MAP_ROW_BYTES + table.dim * FLOAT_BYTES)
+        self._flush = _beyond(touched_bytes + 2 * output_bytes, 2 * _SPILL_BYTES)
+        self._map_spill = _beyond(map_bytes, _MAP_SPILL_BYTES)
+
+    def launch(self, kernel: Kernel, optimizer: Optimizer | None) -> tuple[Terms, Terms]:
+        """Mostly Python, which is slower once the step's rows have flushed it from the caches."""
+        lookup, update = launch_terms(kernel, optimizer)
+        if kernel is Kernel.FUSED:
+            lookup["cold_launch_ns"] = self._flush
+            lookup["rowwise_launch_ns"] = float(optimizer is Optimizer.ROWWISE_ADAGRAD)
+        return lookup, update
 
     def terms(self, work: Work) -> tuple[Terms, Terms]:
         traffic, size = work.traffic, work.row_bytes
@@ -58,7 +75,9 @@ class Kernels:
         lines = (size - math.gcd(size, _LINE_BYTES)) / _LINE_BYTES + 1
         fresh = traffic.fresh(self._steps * traffic.all_ids)
         pages = traffic.regions(_PAGE_BYTES / size)
-        shared = traffic.reads(_CORE_CACHE_BYTES / (lines * _LINE_BYTES))
+        # Rows that the core's cache has not kept, and repeats that drop out of it within the step.
+        shared = traffic.fresh(self._core_steps * traffic.all_ids)
+        shared = shared + traffic.rereads(_CORE_CACHE_BYTES / (lines * _LINE_BYTES))
         ids, outputs = traffic.ids * each, traffic.outputs * (work.width * each)
         style = "quant" if work.kernel is Kernel.QUANT else "pooled" if table.pooled else "sequence"
         forward = {
@@ -91,7 +110,7 @@ class Kernels:
             "dense_spilled_bag_ns": traffic.bags * self._spill,
             f"dense_{rule}_table_ns": 1,
             f"dense_{rule}_value_ns": values,
-            f"dense_{rule}_spilled_value_ns": values * size / (size + _SPILL_BYTES),
+            f"dense_{rule}_spilled_value_ns": values * _beyond(size, _SPILL_BYTES),
         }
 
     def _fused_update(self, work: Work, fresh: Amount, pages: Amount, lines: float) -> Terms:
@@ -123,7 +142,7 @@ class Kernels:
         if not table.pooled:  # Gradients are summed in a hash map, on one thread.
             return terms | {
                 "map_row_ns": unique,
-                "map_depth_ns": unique * self._map_depth,
+                "map_spilled_row_ns": unique * self._map_spill,
                 "map_value_ns": unique * width,
                 "map_gradient_value_ns": ids * width,
             }
@@ -140,3 +159,8 @@ class Kernels:
             "spilled_gradient_value_ns": ids * (self._spill * width * each),
             "gradient_output_value_ns": traffic.bags * (width * each),
         }
+
+
+def _beyond(size: float, limit: float) -> float:
+    """Rises smoothly from 0 to 1 as `size` passes `limit`."""
+    return size / (size + limit)

@@ -7,7 +7,7 @@ itself: each distinct row comes from memory once, and its repeats hit for as lon
 from shardwise.devices.device import Device
 from shardwise.estimators import accelerator
 from shardwise.estimators.memory import host_state_bytes
-from shardwise.estimators.work import Terms, Work
+from shardwise.estimators.work import Terms, Work, launch_terms
 from shardwise.spec.model import Model
 
 #: Published (TorchRec).
@@ -25,12 +25,14 @@ def defaults(device: Device, ranks_per_host: int) -> dict[str, float]:
 
 
 class Kernels:
+    launch = staticmethod(launch_terms)
+
     def __init__(self, device: Device, model: Model, world_size: int, ranks_per_host: int) -> None:
         self._cache_bytes = _CACHE_SHARE * device.cache_bytes
 
     def terms(self, work: Work) -> tuple[Terms, Terms]:
         traffic, row = work.traffic, accelerator.padded(work.row_bytes, _BURST_BYTES)
-        reads = traffic.reads(self._cache_bytes / row)
+        reads = traffic.unique + traffic.rereads(self._cache_bytes / row)
         lookup = accelerator.lookup_terms(work, reads, row, _LANE_BYTES)
         update = {}
         if work.optimizer:

@@ -11,7 +11,7 @@ from shardwise.estimators import kinds, memory
 from shardwise.estimators.cost import Charge, Cost, traits
 from shardwise.estimators.routes import Route, route
 from shardwise.estimators.work import Amount, Coefficients, Traffic, Work, price_ns
-from shardwise.spec.layout import Kernel, Layout, Sharding
+from shardwise.spec.layout import Layout, Sharding
 from shardwise.spec.model import Model
 from shardwise.spec.table import Table
 
@@ -27,12 +27,6 @@ STEP_COEFFICIENTS = (
 )
 
 _MS = 1e-6
-
-
-def launch_names(kernel: Kernel) -> tuple[str, str]:
-    """The coefficients for starting a kernel's lookup, and its backward pass."""
-    name = Kernel.FUSED if kernel.offloads else kernel
-    return f"{name}_launch_ns", f"{name}_update_launch_ns"
 
 
 class _Path(NamedTuple):
@@ -176,9 +170,12 @@ class Estimator:
         # Sequence shards of different widths cannot travel together.
         width = layout.widths[0] if sharding.splits_columns and not table.pooled else None
         exchange = (table.module, table.pooled, table.weighted, sharding, width)
-        batch = (layout.kernel, table.pooling, table.dtype, self._model.optimizer_of(table))
+        optimizer = self._model.optimizer_of(table)
+        batch = (layout.kernel, table.pooling, table.dtype, optimizer)
         if (exchange, batch) not in self._charges:
-            c, (forward, backward) = self._c, launch_names(layout.kernel)
+            c, each = self._c, [self._on(group.device)[0] for group in self._cluster.groups]
+            launches = [kernels.launch(layout.kernel, optimizer) for kernels in each]
+            lookup, update = np.max([[price_ns(t, c) for t in x] for x in launches], 0).tolist()
             own_ns = c["replicas_ns" if sharding is Sharding.DATA_PARALLEL else "exchange_ns"]
             own_ns += 0.0 if table.pooled else c["sequence_exchange_ns"]
             exchange_ms = _by_phase(
@@ -187,7 +184,7 @@ class Estimator:
                 gradient_exchange=legs.gradients.latency_ns,
                 all_reduce=legs.all_reduce.latency_ns,
             )
-            launch_ms = _by_phase(lookup=c[forward], update=c[backward] if self._train else 0.0)
+            launch_ms = _by_phase(lookup=lookup, update=update)
             self._charges[exchange, batch] = (
                 Charge(repr(exchange), exchange_ms),
                 Charge(repr(exchange + batch), launch_ms),

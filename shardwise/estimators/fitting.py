@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.devices.device import Device
 from shardwise.estimators.cases import KernelCase
 from shardwise.estimators.cost import Floats
-from shardwise.estimators.estimator import launch_names, shard_work
+from shardwise.estimators.estimator import shard_work
 from shardwise.estimators.kinds import KINDS
 from shardwise.estimators.work import Coefficients, Terms, Traffic, price_ns
 from shardwise.spec.layout import Layout, Sharding
@@ -48,13 +48,13 @@ def kernel_terms(case: KernelCase, device: Device, ranks_per_host: int) -> tuple
     """The work of a kernel's lookup and of its backward pass, on one of a host's ranks."""
     model, kind = case.model, KINDS[device.kind]
     kernels = kind.Kernels(device, model, 1, ranks_per_host)
-    lookup, update = (Counter({name: 1}) for name in launch_names(case.kernel))
+    lookup, update = map(Counter, kernels.launch(case.kernel, model.optimizer_of(model.tables[0])))
     for table in model.tables:
         layout = Layout(Sharding.TABLE_WISE, case.kernel, (table.dim,))
         work = shard_work(Traffic(table, model.batch_size), layout, table.dim, model, kind)
         for total, terms in zip((lookup, update), kernels.terms(work), strict=True):
             total.update(terms)
-    return dict(lookup), {} if model.inference else dict(update)
+    return dict(lookup), dict(update)
 
 
 def linearised(

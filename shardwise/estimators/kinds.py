@@ -8,10 +8,16 @@ from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device, DeviceKind
 from shardwise.estimators import cpu, cuda, mtia
 from shardwise.estimators.work import Terms, Work
+from shardwise.spec.layout import Kernel
 from shardwise.spec.model import Model
+from shardwise.spec.table import Optimizer
 
 
 class Kernels(Protocol):
+    def launch(self, kernel: Kernel, optimizer: Optimizer | None) -> tuple[Terms, Terms]:
+        """The work of starting a lookup, and its backward pass, however many tables it batches."""
+        ...
+
     def terms(self, work: Work) -> tuple[Terms, Terms]:
         """The work of a shard's lookup, and of its backward pass with the update."""
         ...

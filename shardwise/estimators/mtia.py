@@ -7,7 +7,7 @@ it. Where the device has no link of its own, collectives cross PCIe.
 from shardwise.devices.device import Device
 from shardwise.estimators import accelerator
 from shardwise.estimators.residency import remembered_steps
-from shardwise.estimators.work import Terms, Work
+from shardwise.estimators.work import Terms, Work, launch_terms
 from shardwise.spec.model import Model
 
 #: Published (TorchRec).
@@ -23,6 +23,8 @@ def defaults(device: Device, ranks_per_host: int) -> dict[str, float]:
 
 
 class Kernels:
+    launch = staticmethod(launch_terms)
+
     def __init__(self, device: Device, model: Model, world_size: int, ranks_per_host: int) -> None:
         self._sram_bytes = _SRAM_SHARE * device.cache_bytes
         self._steps = remembered_steps(model, world_size, self._sram_bytes)
@@ -31,7 +33,7 @@ class Kernels:
         traffic, row = work.traffic, accelerator.padded(work.row_bytes, _BURST_BYTES)
         fresh = traffic.fresh(self._steps * traffic.all_ids)
         # Rows that the SRAM has not kept, and repeats that drop out of it within the step.
-        reads = fresh + (traffic.reads(self._sram_bytes / row) - traffic.unique)
+        reads = fresh + traffic.rereads(self._sram_bytes / row)
         lookup = accelerator.lookup_terms(work, reads, row, _BURST_BYTES)
         if not work.optimizer:
             return lookup, {}

@@ -133,7 +133,8 @@ def block_load(table: Table, bounds: Ints, draws: float) -> tuple[Floats, Floats
         hot = np.arange(min(table.rows, _HEAD_ROWS))
         chances = np.diff(np.interp(np.append(hot, len(hot)), curve.edges, curve.shares))
         blocks = np.searchsorted(bounds, _scatter(hot, table.rows), side="right") - 1
-        shares = np.bincount(blocks, chances, len(sizes)) + sizes * max(0.0, 1 - chances.sum())
+        shares = sizes * max(0.0, 1 - chances.sum())
+        shares += np.bincount(blocks, chances, len(sizes))
     ids = shares * draws
     if in_order:
         distinct = np.diff(curve.distinct_below(draws, bounds))

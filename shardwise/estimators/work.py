@@ -54,10 +54,10 @@ class Traffic:
         #: Rows of output: one for each bag, or for each id of a sequence table.
         self.outputs: Amount = self.bags if table.pooled else self.ids
 
-    def reads(self, cached_rows: float) -> Amount:
-        """Rows read from behind a cache that starts cold, and that each block has to itself."""
+    def rereads(self, cached_rows: float) -> Amount:
+        """Repeated ids that miss a cache which each block has to itself."""
         rate = self.curve.miss_rate(cached_rows * self.blocks)
-        return self.unique * (1 - rate) + self.ids * rate
+        return abs(self.ids - self.unique) * rate  # Rounding can leave the difference below 0.
 
     def fresh(self, remembered_ids: float) -> Amount:
         """Distinct rows that were not among the table's last `remembered_ids`."""
@@ -88,6 +88,12 @@ class Work(NamedTuple):
     #: Optimizer state of one row.
     state_bytes: int
     cache_fraction: float | None = None
+
+
+def launch_terms(kernel: Kernel, optimizer: Optimizer | None) -> tuple[Terms, Terms]:
+    """Starting a kernel's lookup, and its backward pass."""
+    name = Kernel.FUSED if kernel.offloads else kernel
+    return {f"{name}_launch_ns": 1}, {f"{name}_update_launch_ns": 1} if optimizer else {}
 
 
 def output_values(model: Model) -> float:
