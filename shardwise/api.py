@@ -48,8 +48,7 @@ def plan(
     the smallest move that brings nearly all of the gain.
     """
     _check_types(model=(model, Model), cluster=(cluster, Cluster), previous=(previous, Plan | None))
-    if strategy not in STRATEGIES:
-        raise InputError(f"there is no strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)}")
+    check_strategy(strategy)
     terms = _MoveTerms.parse({"move_budget": move_budget, "payback_steps": payback_steps})
     if previous is None and (move_budget, payback_steps) != (None, None):
         raise InputError("a move budget or a payback needs a plan to move from. Name the old plan.")
@@ -90,6 +89,11 @@ def evaluate(
         check_placements(tables, model, cluster)
     fresh = cost_plan(model, cluster, tables, costs_for(cost_model, model, cluster))
     return plan if _same_figures(fresh, plan) else replace(fresh, strategy=plan.strategy)
+
+
+def check_strategy(name: str) -> None:
+    if name not in STRATEGIES:
+        raise InputError(f"there is no strategy {name!r}. {suggest(str(name), STRATEGIES)}")
 
 
 def _same_figures(fresh: Plan, plan: Plan) -> bool:

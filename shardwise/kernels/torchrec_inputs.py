@@ -11,6 +11,7 @@ from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.utils import sharder_name
 
 from shardwise.common.errors import InputError, ShardwiseWarning, some
+from shardwise.common.schema import dotted
 from shardwise.devices.catalogue import load_device
 from shardwise.devices.cluster import Cluster, RankGroup
 from shardwise.devices.device import Device, DeviceKind
@@ -104,9 +105,7 @@ def read_model(
         fields = _optimizer(hints.sharder) | table.facts()
         if table.config.name in described:
             fields |= _traffic(table, hints.constraints, batch_size)
-        tables.append(
-            Table.parse(fields, lambda at, t=table: f"table {t.name!r}, {some(map(str, at))}")
-        )
+        tables.append(_table(fields))
     model = Model(
         name=name,
         tables=tuple(tables),
@@ -119,6 +118,10 @@ def read_model(
         for table, (_, hints) in zip(tables, found, strict=True)
     ]
     return model.replace(tables=tuple(ruled))
+
+
+def _table(fields: dict[str, Any]) -> Table:
+    return Table.parse(fields, lambda at: f"table {fields['name']!r}, {dotted(at)}")
 
 
 def _fused(sharder: Any) -> Mapping[str, Any]:

@@ -63,7 +63,8 @@ def cost_plan(
     items: dict[str, Ints] = defaultdict(lambda: np.zeros(world, np.int64))
     for item, size in costs.base_items.items():
         items[item] += size
-    charges, intra, inter = {}, 0, 0
+    charges: dict[str, tuple[float, ...]] = {}
+    intra = inter = 0
     known: dict[Hashable, list[Cost]] = {}
     for placement in placements:
         table = model.by_name[placement.name]

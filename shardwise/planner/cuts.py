@@ -93,7 +93,7 @@ def add_cuts(model: Formulation, cuts: Cuts) -> None:
                 program.at_most([*terms, (peak, -(ranks // quantum.span))], 0)
 
     if most:
-        hold(*share_out(1), problem.world, problem.world)
+        hold(share_out(1)[0], problem.world, problem.world)
     for quantum, peak in most.items():
         model.limit(quantum.column, [(peak, quantum.size)], empty[quantum.column])
 

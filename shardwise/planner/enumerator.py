@@ -35,15 +35,15 @@ def layouts(table: Table, model: Model, cluster: Cluster, offload: bool = True) 
 
 def obstacles(table: Table, model: Model, cluster: Cluster) -> list[str]:
     """Nothing if the table has a legal layout. Otherwise the reasons that leave it none."""
-    constraint, reasons = model.constraint_of(table), {}
+    constraint, reasons = model.constraint_of(table), list[str]()
     for offloaded in (False, True):
         for layout in candidates(table, cluster, constraint, offloaded):
             reason = refusal(table, layout, model, cluster, constraint)
             if not reason:
                 return []
             if not offloaded or Kernel.FUSED not in (constraint.kernel or [Kernel.FUSED]):
-                reasons[reason] = None
-    return list(reasons)
+                reasons.append(reason)
+    return list(dict.fromkeys(reasons))
 
 
 def refusal(

@@ -73,14 +73,14 @@ class Program:
     def bound(self, budget: Budget, work: float, cutoff: float) -> Outcome:
         """The best bound that `work` proves, up to `cutoff`. The values may be fractional."""
         until, highs = budget.work + work, self._run(budget, None, mip=False)
-        integers = np.flatnonzero([whole for _, _, whole in self._columns]).astype(np.int32)
+        integers = np.flatnonzero([whole for _, _, whole in self._columns])
         upper = np.array([self._columns[index][1] or np.inf for index in integers])
         # HiGHS counts its time limit over all runs. From here on the clock is read between them.
         highs.setOptionValue("time_limit", np.inf)
         highs.setOptionValue("objective_bound", float(cutoff))
 
         def solve(lower: Floats, upper: Floats) -> tuple[float, Floats | None]:
-            highs.changeColsBounds(len(integers), integers, lower, upper)
+            highs.changeColsBounds(len(integers), integers.astype(np.int32), lower, upper)
             highs.run()
             size, iterations = highs.getNumNz(), highs.getInfo().simplex_iteration_count
             budget.work += 0.3 + 1e-4 * size + max(iterations, 0) * (0.02 + 8e-6 * size)

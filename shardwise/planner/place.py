@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardwise.estimators.cost import Floats
+from shardwise.planner import beam
 from shardwise.planner.balance import Balancer
 from shardwise.planner.budget import Budget
 from shardwise.planner.pooled import Menus, Pool, Prices
-from shardwise.planner.problem import MEMORY, TIME, Option, Pick, Problem
-from shardwise.planner.slots import pressure, trial
-from shardwise.planner.state import State, overflow_bytes
+from shardwise.planner.problem import MEMORY, TIME, Option, Problem
+from shardwise.planner.slots import pressure
+from shardwise.planner.state import State
 
 #: What a whole device's memory is worth beside time while memory is ample, as a share of the step.
 MEMORY_TIE_BREAK = 0.002
@@ -42,61 +43,31 @@ class Placer:
         attempts = []
         for weight in (MEMORY_TIE_BREAK, 0.1, 3.0):
             state = State(self.problem)
-            self.insert(state, options, {}, memory_weight=weight)
+            self.insert(state, options, weight)
             attempts.append(state)
             if not state.overflow_bytes:
                 break
         return min(attempts, key=lambda state: state.standing)
 
     def insert(
-        self,
-        state: State,
-        options: Mapping[int, Option],
-        alternatives: Mapping[int, Sequence[Option]],
-        softness: float = 0.25,
-        memory_weight: float = MEMORY_TIE_BREAK,
-        noise: float = 0.0,
+        self, state: State, options: Mapping[int, Option], memory_weight: float = MEMORY_TIE_BREAK
     ) -> None:
-        """Add items to `state`, largest first. Each has its option, and perhaps alternatives."""
-        footprint = self.pool.footprint
+        """Add items to `state` under their options, largest first."""
         memory_worth = max(self.prices.memory, memory_weight * self._per_byte)
         # The mean load once every item is in: no peak will end up below it.
         mean = (self.pool.views[0] * state.load).sum(axis=0)[TIME]
-        mean += sum(footprint[option].shares[0, TIME] for option in options.values())
+        mean += sum(self.pool.footprint[option].shares[0, TIME] for option in options.values())
 
-        def bulk(item: int) -> float:
+        def urgency(item: int) -> tuple[bool, bool, float]:
             option = options[item]
-            if option.span == self.problem.world:
-                return np.inf
             shard = option.load[0, 0, 0]
             size = shard[TIME].sum() + shard[MEMORY] * memory_worth
-            return size * (1 + noise * self.rng.random()) * (1 if option.slots is None else 100)
+            return option.span == self.problem.world, option.slots is not None, size
 
-        for item in sorted(options, key=bulk, reverse=True):
-            field = pressure(state, mean, softness, memory_worth)
-            menu = dict.fromkeys([options[item], *alternatives.get(item, ())])
-            picks = [(option, field.best_slots(item, option)) for option in menu]
-            self.budget.work += len(picks) * (0.09 + 5e-5 * state.load.size)
-            mean = mean - footprint[options[item]].shares[0, TIME]
-            best = picks[0]
-            if len(picks) > 1:
-                best = min(picks, key=lambda pick: self._outlook(state, item, pick, mean))
-            mean += footprint[best[0]].shares[0, TIME]
-            state.put(item, *best)
-
-    def _outlook(self, state: State, item: int, pick: Pick, mean: Floats) -> float:
-        """What the step would come to after `pick`, if the items still out spread perfectly."""
-        option, slots = pick
-        load, share = trial(state, option, slots), self.pool.footprint[option].shares[0, TIME]
-        peaks = np.maximum(load[:, TIME].max(axis=0), mean + share)
-        cost = (
-            option.common_ms + state.new_charges_ms(option) + 0.9 * peaks.sum() + 0.1 * share.sum()
-        )
-        cost += self.pool.memory_cost(option, self.prices)
-        if self.problem.toll:
-            cost += self.problem.toll(item, option)[range(len(slots)), slots].sum()
-        common_bytes = state.common_bytes + option.common_bytes
-        return float(cost) + self._penalty(overflow_bytes(self.problem, load, common_bytes))
+        for item in sorted(options, key=urgency, reverse=True):
+            field = pressure(state, mean, 0.25, memory_worth)
+            state.put(item, options[item], field.best_slots(item, options[item]))
+        self.budget.work += len(options) * (0.09 + 5e-5 * state.load.size)
 
     def rating(self, state: State) -> float:
         """The step, with any overflow counted as time: balancing mends a small one."""
@@ -157,27 +128,40 @@ class Placer:
     def _rebuild(self, state: State, menus: Menus) -> State:
         state, rng = state.copy(), self.rng
         items, shunned = self._victims(state)
-        options = {item: state.take(item)[0] for item in items}
-        alternatives = {}
-        forced = rng.random() < 0.5
+        tries, awkward = {}, {}
         for item in items:
+            option = state.take(item)[0]
             menu = [o for o in menus[self.problem.kind_of[item]] if shunned not in o.charges]
             # Cheap options come first in a menu, and are drawn more often.
-            draws = (rng.random(3 if len(items) < 12 else 1) ** 2 * len(menu)).astype(int)
-            alternatives[item] = [menu[draw] for draw in draws] if menu else []
-            if menu and shunned is not None:
-                options[item] = menu[0]
-            elif menu and forced and item == items[0]:
-                options[item] = menu[rng.integers(len(menu))]
-                alternatives[item] = []
-        memory_weight = MEMORY_TIE_BREAK * 1000 ** (rng.random() ** 3)
-        self.insert(state, options, alternatives, rng.uniform(0.03, 0.3), memory_weight, noise=0.5)
-        self.budget.work += 0.2 + 0.001 * len(state.picks)
-        if len(state.picks) <= 700:
+            draws = (rng.random(4) ** 2 * len(menu)).astype(int) if menu else ()
+            drawn = [menu[draw] for draw in draws]
+            if shunned is None or not drawn:
+                drawn.insert(0, option)
+            suited = [o for o in dict.fromkeys(drawn) if beam.suits(o, self.problem)]
+            if suited and (len(suited) == len(set(drawn)) or rng.random() < 0.7):
+                tries[item] = suited
+            else:
+                awkward[item] = drawn[rng.integers(len(drawn))]
+        self.insert(state, awkward)
+        self.refill(state, tries)
+        self.budget.work += 0.3 + 0.002 * len(state.picks)
+        if len(items) < min(len(state.picks) / 3, 12):
             balancer = Balancer(state, rng, self.budget)
             balancer.descend(12, 0.01, MEMORY_TIE_BREAK * self._per_byte, patience=3)
             balancer.finish()
         return state
+
+    def refill(self, state: State, menus: Mapping[int, Sequence[Option]]) -> None:
+        """Add items to `state`, roughly largest first, each under the best of its options."""
+
+        def bulk(item: int) -> float:
+            option = menus[item][0]
+            shard = option.load[0, 0, 0]
+            size = shard[TIME].sum() + option.common_ms + shard[MEMORY] * self.prices.memory
+            return size * (1 + 0.5 * self.rng.random())
+
+        if ordered := {item: menus[item] for item in sorted(menus, key=bulk, reverse=True)}:
+            beam.refill(state, ordered, self.pool, self.prices, self.rng, self.budget)
 
     def _victims(self, state: State) -> tuple[list[int], int | None]:
         """Items to take out, and a charge that they should then do without."""
@@ -186,12 +170,15 @@ class Placer:
         if rare and rng.random() < 0.04:
             charge = rare[rng.integers(len(rare))]
             return [item for item, (option, _) in picks.items() if charge in option.charges], charge
-        ranks = [self.busy_rank(state), *rng.integers(self.problem.world, size=rng.integers(3))]
-        items = []
-        for rank in ranks:
-            here = items_on(state, int(rank))
-            items += rng.permutation(here)[: rng.integers(1, 4)].tolist()
-        items.insert(0 if rng.random() < 0.4 else len(items), int(rng.integers(len(picks))))
+        items, count = [], rng.choice([4, 6, 6, 10, 16])
+        while len(items) < count:
+            for rank in (self.busy_rank(state), *rng.integers(self.problem.world, size=2).tolist()):
+                here = items_on(state, rank)
+                sizes = [picks[item][0].load[0, 0, 0, TIME].sum() ** 0.5 for item in here]
+                order = np.argsort(-rng.exponential(size=len(here)) * sizes)
+                items += [here[index] for index in order[: rng.integers(1, 4)]]
+                self.budget.work += 0.03 + 0.0004 * len(picks)
+            items.append(int(rng.integers(len(picks))))
         return list(dict.fromkeys(items)), None
 
     def busy_rank(self, state: State) -> int:

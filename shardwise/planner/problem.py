@@ -160,7 +160,7 @@ def build(
         alike[key].append(item)
 
     pricer = _Pricer(model, cluster, costs)
-    kinds = []
+    kinds: list[Kind] = []
     for members in alike.values():
         budget.tell(f"costing options: {len(kinds):,} of {len(alike):,} distinct tables")
         menus = []
@@ -199,7 +199,7 @@ class _Pricer:
     def option(self, table: Table, layout: Layout) -> Option:
         on_devices = [self.costs.cost(table, layout, device) for device in self.devices]
         cost, span = on_devices[0], layout.sharding.span(self.cluster)
-        load = np.empty((len(on_devices), len(cost.shard_ms), len(self.costs.phases) + 2))
+        load: Floats = np.empty((len(on_devices), len(cost.shard_ms), len(self.costs.phases) + 2))
         load[..., TIME] = [on_device.shard_ms for on_device in on_devices]
         load[..., MEMORY] = cost.shard_bytes
         load[..., HOST] = cost.shard_host_bytes

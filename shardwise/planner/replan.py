@@ -27,9 +27,9 @@ from shardwise.spec.layout import Placement, Sharding
 from shardwise.spec.plan import Plan
 
 #: With no terms given, the smallest move that brings this share of the best gain is taken.
-DEFAULT_RECOVERY = 0.95
+DEFAULT_RECOVERY = 0.925
 #: Tolls, as multiples of the price at which a fresh plan's gain just pays for its move.
-TOLLS = (4096, 512, 128, 32, 16, 8, 4, 2, 1, 0.25, 0.03)
+TOLLS = (4096, 256, 64, 24, 12, 6, 4, 2.8, 2, 1.4, 1, 0.7, 0.4, 0.2, 0.03)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _trade_off(
     unit_price = fresh.state.step_ms / max(total(fresh.state), 1.0)
     placer, state = under(unit_price * TOLLS[0], _staying(problem, kept))
     homeless = {i: pick[0] for i, pick in fresh.state.picks.items() if i not in state.picks}
-    placer.insert(state, homeless, {i: menus[problem.kind_of[i]] for i in homeless})
+    placer.insert(state, homeless)
     yield from (s for s in (state, fresh.state) if not s.overflow_bytes)
     unit_price *= max(state.step_ms / max(fresh.state.step_ms, 1e-12) - 1, TARGET_GAP)
 
@@ -121,7 +121,7 @@ def _trade_off(
         job.budget.tell(f"weighing moves: {state.step_ms:.3f} ms for {format_bytes(total(state))}")
         placer, start = under(tolls[0], state.picks)
         better = placer.balance(
-            placer.improve(placer.balance(start), menus, 100 + len(state.picks), 0.0)
+            placer.improve(placer.balance(start), menus, 40 + min(len(state.picks), 400), 0.0)
         )
         if budget is not None and total(better) > budget and not state.overflow_bytes:
             # Past the budget: close in on it from the last state within.

@@ -35,7 +35,8 @@ def separate(
     worth = np.full(len(means) - 1, 1 / known.step_ms)
     worth[-1] = known.full / problem.memory_unit
 
-    holes, marks = [], {}
+    holes: list[tuple[float, Quantum]] = []
+    marks: dict[tuple[int, bytes], tuple[Quantum, int]] = {}
     for span in sorted({1, problem.ranks_per_host} - {problem.world}):
         slots = problem.world // span
         for column, unit in enumerate(worth):
@@ -80,7 +81,7 @@ def _excess(
     upper = [program.variable(most=count) for count in counts.tolist()]
     quanta, above = strips.quanta(quantum, 0.5), mark * quantum.span
     each = counts @ quanta // (world // quantum.span) + 1
-    program.at_most(zip(upper, -quanta, strict=True), -mark * each)
+    program.at_most(zip(upper, -quanta, strict=True), -mark * float(each))
     for column, floor in enumerate(floors[TIME] / known.step_ms):
         rise, loads = program.variable(1.0), strips.loads[:, column] * strips.spans / known.step_ms
         program.at_most([*zip(upper, loads / above, strict=True), (rise, -1)], floor)
@@ -91,7 +92,7 @@ def _excess(
 
 def _largest(sizes: Floats, most: int = 4) -> list[float]:
     """The few largest distinct sizes. Of nearly equal ones, the smallest stands for all."""
-    kept, top = [], np.inf
+    kept, top = list[float](), np.inf
     for size in np.unique(sizes)[::-1].tolist():
         if size > 0.95 * top:
             kept[-1] = size

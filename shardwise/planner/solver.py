@@ -12,6 +12,7 @@ from shardwise.planner.choose import Choice
 from shardwise.planner.cuts import Cuts
 from shardwise.planner.place import Placer, items_on
 from shardwise.planner.pooled import Menus, Pool, Prices
+from shardwise.planner.problem import TIME
 from shardwise.planner.separation import separate
 from shardwise.planner.state import State
 
@@ -19,14 +20,12 @@ from shardwise.planner.state import State
 OPTIMAL_GAP = 1e-6
 #: The search stops this close to its bound, which is far within the estimates' own error.
 TARGET_GAP = 0.005
-#: While the gap is wider than this, the search goes round once more.
-WIDE_GAP = 0.03
 #: Problems of so few variables are searched to the optimum.
 TINY_SIZE = 160
 #: Up to this size the exact ILP is asked for a fit that the local search does not find.
 WHOLE_SIZE = 2500
 #: The `Budget.work` of one round of the search: a base, so much per item, and a cap.
-BASE_WORK, ITEM_WORK, MAX_WORK = 450, 12, 5000
+BASE_WORK, ITEM_WORK, MAX_WORK = 500, 12, 4500
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class _Search:
         self.menus, self.cuts = pool.menus, Cuts()
         scale = sum(pool.priced(option, self.prices) for option in self.chosen.values())
         self.placer = Placer(pool, self.prices, self.bound_ms or scale, budget)
-        self.best = self.placer.construct(self.chosen)
+        self.best = self.first = self.placer.construct(self.chosen)
         #: For each set of charges: the most promising plan that pays just those.
         self.rivals: dict[tuple[bool, ...], State] = {}
         self.tiny = polish.size_of(pool.menus, self.problem.world) <= TINY_SIZE
@@ -86,11 +85,19 @@ class _Search:
             self.best = headroom.make_room(self.best, limit_ms, self._roomier)
 
     def _stages(self) -> None:
-        first = [self._place, self._choose, self._loosen, self._improve, self._polish]
+        first = (
+            self._place,
+            self._explore,
+            self._choose,
+            self._loosen,
+            self._improve,
+            self._polish,
+        )
         stages = [(stage, self.target_gap) for stage in first]
-        stages += [
-            (stage, max(WIDE_GAP, self.target_gap)) for stage in (self._choose, self._improve)
-        ]
+        # More effort while the gap is wide. Each phase to balance widens what is normal.
+        normal = TARGET_GAP * self.problem.base[:, TIME].shape[1]
+        for stage, factor in ((self._improve, 1), (self._choose, 1.5), (self._improve, 1.5)):
+            stages.append((stage, max(factor * normal, self.target_gap)))
         if self.tiny:
             stages[1:] = [(self._exact, self.target_gap)]
         elif polish.size_of(self.pool.menus, self.problem.world) <= WHOLE_SIZE:
@@ -121,23 +128,28 @@ class _Search:
         paid = tuple(map(bool, state.users))
         self.rivals[paid] = min(self.rivals.get(paid, state), state, key=self.placer.rating)
 
-    def _leaders(self, count: int) -> list[State]:
-        return sorted(self.rivals.values(), key=self.placer.rating)[:count]
-
     def _hopeful(self) -> Menus:
         limit_ms = self.best.step_ms * (1 + headroom.NEARLY_EQUAL) if self._close(1.0) else np.inf
         return self.pool.prune(self.prices, limit_ms)
 
     def _place(self) -> None:
+        until, placed = self.budget.work + 0.3 * self.allowance, [self.first]
         for family in (starts.finer, starts.uniform):
             for options in family(self.pool, self.menus, self.prices, self.chosen):
                 if options != self.chosen and not self._done(self.target_gap):
-                    self._offer(self.placer.construct(options))
-        self._offer(self.placer.balance(*self._leaders(1)))
+                    placed.append(self.placer.construct(options))
+        for turn, state in enumerate(sorted(placed, key=self.placer.rating)):
+            self._offer(self._balanced(state) if not turn or self.budget.work < until else state)
+
+    def _balanced(self, state: State) -> State:
+        """Unless even a perfect balance would not beat the best plan."""
+        even_ms = state.common_ms + (self.pool.views[0] * state.load)[:, TIME].sum()
+        hopeless = self._close(1.0) and even_ms >= self.best.step_ms
+        return state if hopeless or self._done(self.target_gap) else self.placer.balance(state)
 
     def _choose(self) -> None:
         """Choose, place the choice, cut it off if it would not spread evenly, and choose again."""
-        until = self.budget.work + 0.6 * self.allowance
+        until = self.budget.work + 0.5 * self.allowance
         for turn in itertools.count():
             tiers = bool(turn or self.cuts.pigeonholes)
             if self._done(self.target_gap) or self.budget.work > until - 0.1 * self.allowance:
@@ -153,10 +165,7 @@ class _Search:
 
     def _try(self, choice: Choice) -> None:
         if choice.options:
-            placed = self.placer.construct(choice.options)
-            if self.placer.rating(placed) < 1.1 * self.placer.rating(self.best):
-                placed = self.placer.balance(placed)
-            self._offer(placed)
+            self._offer(self._balanced(self.placer.construct(choice.options)))
 
     def _loosen(self) -> None:
         """When memory binds, the relaxation fills every byte, and its choice does not pack."""
@@ -168,15 +177,19 @@ class _Search:
             if self.best is not before and self._close(1.0):
                 return
 
+    def _explore(self) -> None:
+        """A short search from each of the leading plans."""
+        for state in sorted(self.rivals.values(), key=self.placer.rating)[:3]:
+            self._search_from(state, 0.08)
+
     def _improve(self) -> None:
-        """A short search from each of the leading plans, then a longer one from the best."""
+        self._search_from(self.best, 0.4)
+        self._offer(self._balanced(self.best))
+
+    def _search_from(self, state: State, share: float) -> None:
         enough_ms = self.bound_ms / (1 - self.target_gap) if self.target_gap < 1 else np.inf
-        for count, share in ((3, 0.08), (1, 0.25)):
-            for state in self._leaders(count) if self._close(1.0) else [self.best]:
-                if not self._done(self.target_gap):
-                    work = share * self.allowance
-                    self._offer(self.placer.improve(state, self.menus, work, enough_ms))
-        self._offer(self.placer.balance(self.best))
+        if not self._done(self.target_gap):
+            self._offer(self.placer.improve(state, self.menus, share * self.allowance, enough_ms))
 
     def _polish(self) -> None:
         """The exact ILP on a busy rank and two others at a time, until it stops helping."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pydantic import PositiveFloat, PositiveInt
 
 from shardwise import api
-from shardwise.common.errors import InputError, suggest
+from shardwise.common.errors import InputError
 from shardwise.common.runtime import require_runtime
 from shardwise.common.schema import Record
 from shardwise.common.units import format_bytes
@@ -77,8 +77,7 @@ def _strategy_names(strategies: str | Iterable[str] | None) -> list[str]:
         return list(api.STRATEGIES)
     names = list(dict.fromkeys([strategies] if isinstance(strategies, str) else strategies))
     for name in names:
-        if name not in api.STRATEGIES:
-            raise InputError(f"there is no strategy {name!r}. {suggest(name, api.STRATEGIES)}")
+        api.check_strategy(name)
     return names
 
 
