@@ -33,7 +33,7 @@ def draw(axes, title, series):
 
 
 def main():
-    figure, panels = plt.subplots(1, 2, figsize=(10, 5), layout="constrained")
+    figure, panels = plt.subplots(1, 2, figsize=(10, 5.3), layout="constrained")
     for axes, (title, path) in zip(panels, PANELS.items(), strict=True):
         draw(axes, title, json.loads(path.read_text()))
     figure.savefig(HERE.parent / "docs" / "accuracy.png", dpi=100)
