@@ -24,9 +24,9 @@ class Calibration(Record):
     median_error: NonNegativeFloat
     p90_error: NonNegativeFloat
     #: The median and the 90th percentile for each sort of case: kernels, collectives and steps.
-    errors: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = {}
+    errors: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default_factory=dict)
     #: How many cases of each sort were timed.
-    cases: dict[str, PositiveInt] = {}
+    cases: dict[str, PositiveInt] = Field(default_factory=dict)
 
 
 class Device(Record):

@@ -54,7 +54,9 @@ def refill(
     beam = _Beam(
         state.load.T[None].copy(),
         (pool.views[0] * state.load).sum(axis=0)[None, TIME],
-        *np.array([[0.0], [0.0], [state.common_bytes]]),
+        np.zeros(1),
+        np.zeros(1),
+        np.array([state.common_bytes]),
         np.array([problem.charge_ms]) * np.equal(state.users, 0),
     )
     pending = np.sum([footprint[menu[0]].shares[0, TIME] for menu in menus.values()], axis=0)

@@ -170,7 +170,7 @@ class Placer:
         if rare and rng.random() < 0.04:
             charge = rare[rng.integers(len(rare))]
             return [item for item, (option, _) in picks.items() if charge in option.charges], charge
-        items, count = [], rng.choice([4, 6, 6, 10, 16])
+        items, count = list[int](), rng.choice([4, 6, 6, 10, 16])
         while len(items) < count:
             for rank in (self.busy_rank(state), *rng.integers(self.problem.world, size=2).tolist()):
                 here = items_on(state, rank)
