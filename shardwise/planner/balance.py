@@ -36,6 +36,7 @@ class Balancer:
         budget.work += 0.05 + 0.0015 * len(self.owners)
         #: Shards by ranks: what it costs to be there, where that differs.
         self.tolls = self._tolls()
+        self.toll_room_ms = max(problem.toll_limit_ms - state.toll_ms, 0.0)
 
     def _tolls(self) -> Floats | None:
         problem = self.state.problem
@@ -123,14 +124,17 @@ class Balancer:
         total = total + np.exp(np.minimum(heights[rank] + gain[..., :HOST] / widths, MAX_EXPONENT))
         total += np.exp(np.minimum(heights[homes] - loss[..., :HOST] / widths, MAX_EXPONENT))
         change = np.log(total) @ worth + self._overflow_change(rank, homes, gain) * 1e6
+        due = np.zeros_like(change)
         if (tolls := self.tolls) is not None:
             there = tolls[own[..., None], homes] - tolls[own, rank][..., None]
             back = tolls[others, rank] - tolls[others, homes[:, None]]
-            change += there.sum(axis=1) + back.sum(axis=1)
+            due += there.sum(axis=1) + back.sum(axis=1)
+            change += np.where(due > self.toll_room_ms, np.inf, due)
         mine, theirs = np.unravel_index(change.argmin(), change.shape)
         if change[mine, theirs] > -1e-7 * worth.sum():
             return False
         home = homes[theirs]
+        self.toll_room_ms -= due[mine, theirs]
         self.load[rank] += gain[mine, theirs]
         self.load[home] -= loss[mine, theirs]
         for shards, target in ((own[mine], home), (others[theirs], rank)):

@@ -29,6 +29,7 @@ class _Beam(NamedTuple):
     #: The weighted mean of `load`'s phases.
     mean: Floats
     fixed_ms: Floats
+    toll_ms: Floats
     memory_ms: Floats
     common_bytes: Floats
     unpaid_ms: Floats
@@ -55,6 +56,7 @@ def refill(
         state.load.T[None].copy(),
         (pool.views[0] * state.load).sum(axis=0)[None, TIME],
         np.zeros(1),
+        np.array([state.toll_ms]),
         np.zeros(1),
         np.array([state.common_bytes]),
         np.array([problem.charge_ms]) * np.equal(state.users, 0),
@@ -74,7 +76,8 @@ def refill(
         ]
         wide = _Beam(*map(np.concatenate, zip(*grown, strict=True)))
         ms, mean = wide.load[:, TIME], wide.mean + pending
-        score = wide.fixed_ms + _overflow(problem, wide) * levels.sum()
+        faults = _overflow(problem, wide) + (wide.toll_ms > problem.toll_limit_ms)
+        score = wide.fixed_ms + wide.toll_ms + faults * levels.sum()
         score += np.maximum(ms.max(axis=2), mean).sum(axis=1)
         lumps = np.square(np.square(ms / scale[:-1])).mean(axis=2) @ levels
         last = turn == len(menus)
@@ -135,7 +138,7 @@ def _grow(
     prices: Prices,
 ) -> _Beam:
     """Each partial plan with the option on each of its sets of slots."""
-    load, mean, fixed_ms, memory_ms, common_bytes, unpaid_ms = (
+    load, mean, fixed_ms, toll_ms, memory_ms, common_bytes, unpaid_ms = (
         each.repeat(slots.shape[1], axis=0) for each in beam
     )
     slots, strips = slots.reshape(len(load), -1), np.arange(option.strips)
@@ -145,10 +148,11 @@ def _grow(
     fixed_ms += option.common_ms + unpaid_ms[:, charges].sum(axis=1)
     unpaid_ms[:, charges] = 0
     if problem.toll:
-        fixed_ms += problem.toll(item, option)[strips, slots].sum(axis=1)
+        toll_ms += problem.toll(item, option)[strips, slots].sum(axis=1)
     mean += pool.footprint[option].shares[0, TIME]
     memory_ms += pool.memory_cost(option, prices)
-    return _Beam(load, mean, fixed_ms, memory_ms, common_bytes + option.common_bytes, unpaid_ms)
+    common_bytes += option.common_bytes
+    return _Beam(load, mean, fixed_ms, toll_ms, memory_ms, common_bytes, unpaid_ms)
 
 
 def _overflow(problem: Problem, beam: _Beam) -> Floats:

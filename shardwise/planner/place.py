@@ -110,6 +110,8 @@ class Placer:
             if best.standing <= (0, enough_ms) or self.budget.spent():
                 break
             candidate = self._rebuild(state, menus)
+            if candidate.toll_ms > self.problem.toll_limit_ms:
+                continue
             candidate_energy = self._energy(candidate, widths)
             if candidate.standing < best.standing:
                 best = candidate

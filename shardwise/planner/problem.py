@@ -99,6 +99,8 @@ class Problem:
     pool_bytes: float
     #: In replanning: what it costs, in ms, to bring each of an item's strips to each slot.
     toll: Callable[[int, Option], Floats] | None = None
+    #: The search takes no step that brings the tolls above this.
+    toll_limit_ms: float = np.inf
 
     @property
     def world(self) -> int:

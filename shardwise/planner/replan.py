@@ -101,8 +101,10 @@ def _trade_off(
     def total(state: State) -> float:
         return sum(moved(i, o)[range(len(s)), s].sum() for i, (o, s) in state.picks.items())
 
-    def under(price: float, picks: dict[int, Pick]) -> tuple[Placer, State]:
-        tolled = replace(problem, toll=lambda item, option: moved(item, option) * price)
+    def under(price: float, picks: dict[int, Pick], most: float = np.inf) -> tuple[Placer, State]:
+        # Half a byte keeps rounding from barring a move of exactly `most` bytes.
+        limit_ms = (most + 0.5) * price
+        tolled = replace(problem, toll=lambda i, o: moved(i, o) * price, toll_limit_ms=limit_ms)
         state = State(tolled)
         for item, pick in picks.items():
             state.put(item, *pick)
@@ -116,19 +118,15 @@ def _trade_off(
     yield from (s for s in (state, fresh.state) if not s.overflow_bytes)
     unit_price *= max(state.step_ms / max(fresh.state.step_ms, 1e-12) - 1, TARGET_GAP)
 
-    tolls, retries = [unit_price * toll for toll in TOLLS], 4
-    while tolls and not job.budget.spent():
+    for toll in TOLLS:
+        if job.budget.spent():
+            return
         job.budget.tell(f"weighing moves: {state.step_ms:.3f} ms for {format_bytes(total(state))}")
-        placer, start = under(tolls[0], state.picks)
-        better = placer.balance(
-            placer.improve(placer.balance(start), menus, 40 + min(len(state.picks), 400), 0.0)
-        )
-        if budget is not None and total(better) > budget and not state.overflow_bytes:
-            # Past the budget: close in on it from the last state within.
-            retries -= 1
-            tolls = [tolls[0] * 1.5, tolls[0] * 1.2] if retries else []
-            continue
-        state, tolls = better, tolls[1:]
+        # Until a state fits, the search goes past the budget, to tell what budget would do.
+        most = np.inf if budget is None or state.overflow_bytes else max(budget, total(state))
+        placer, start = under(unit_price * toll, state.picks, most)
+        work = 40 + min(len(state.picks), 400)
+        state = placer.balance(placer.improve(placer.balance(start), menus, work, 0.0))
         if not state.overflow_bytes:
             yield state
 
