@@ -5,6 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+#: Python drops an exception that lands in a finaliser, so it is raised until the block is left.
+REPEAT_S = 0.25
+
 
 class Overdue(BaseException):
     """Not an `Exception`, so that the code being cut short does not catch it."""
@@ -14,13 +17,18 @@ class Overdue(BaseException):
 def deadline(seconds: float) -> Iterator[None]:
     """Raise `Overdue` inside the block after `seconds`. Unlike a signal, works in any thread."""
     thread = ctypes.c_ulong(threading.get_ident())
-    interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    timer = threading.Timer(
-        min(seconds, threading.TIMEOUT_MAX), interrupt, (thread, ctypes.py_object(Overdue))
-    )
-    timer.start()
+    left = threading.Event()
+
+    def interrupt() -> None:
+        wait = min(seconds, threading.TIMEOUT_MAX)
+        while not left.wait(wait):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Overdue))
+            wait = REPEAT_S
+
+    watcher = threading.Thread(target=interrupt, daemon=True)
     try:
+        watcher.start()
         yield
     finally:
-        timer.cancel()
-        timer.join()
+        left.set()
+        watcher.join()
