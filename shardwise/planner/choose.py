@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.estimators.cost import Floats
+from shardwise.planner.branching import Peak
 from shardwise.planner.budget import Budget
 from shardwise.planner.cuts import Cuts, add_cuts
 from shardwise.planner.formulation import UNITS, Demand, Formulation
@@ -67,6 +68,14 @@ class Relaxation(Formulation):
             terms = zip(counts.values(), peaks[:, column] / count, strict=True)
             self.limit(column, terms, empty[column])
 
+    def tallest(self) -> list[Peak]:
+        """Each phase lasts at least as long as the largest shard of any option in use."""
+        coarse = [c for d, c in zip(self.demands, self.counts, strict=True) if not d.sand]
+        users = np.array([n for counts in coarse for n in counts.values()], int)
+        ms = [self.pool.footprint[option].peak[TIME] for counts in coarse for option in counts]
+        heights = np.reshape(ms, (-1, len(self.peaks))).T * self.per_ms
+        return [Peak(peak, users, each) for peak, each in zip(self.peaks, heights, strict=True)]
+
     def choice(self, values: Floats | None, bound: float, duals: Floats | None = None) -> Choice:
         prices = Prices()
         if duals is not None:
@@ -111,7 +120,7 @@ def choose(
     add_cuts(relaxation, cuts)
     relaxation.program.at_most([(relaxation.headroom, -1)], -margin * UNITS)
     cutoff = np.inf if known.overflow_bytes else relaxation.from_ms(known.step_ms)
-    outcome = relaxation.program.bound(budget, work, cutoff)
+    outcome = relaxation.program.bound(budget, work, cutoff, relaxation.tallest())
     return relaxation.choice(outcome.values, outcome.bound)
 
 

@@ -4,7 +4,7 @@ PuLP 3.3 and 4 report status differently, and both call a stopped search optimal
 the program, and the status, the bound and the values are read from HiGHS itself.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pulp
 
 from shardwise.estimators.cost import Floats
-from shardwise.planner.branching import branch
+from shardwise.planner.branching import Peak, branch
 from shardwise.planner.budget import Budget
 
 Terms = Iterable[tuple[int, float]]
@@ -70,17 +70,22 @@ class Program:
         prices = None if values is None else -np.array(highs.getSolution().row_dual)
         return Outcome(values, bound, prices)
 
-    def bound(self, budget: Budget, work: float, cutoff: float) -> Outcome:
+    def bound(self, budget: Budget, work: float, cutoff: float, peaks: Sequence[Peak]) -> Outcome:
         """The best bound that `work` proves, up to `cutoff`. The values may be fractional."""
         until, highs = budget.work + work, self._run(budget, None, mip=False)
         integers = np.flatnonzero([whole for _, _, whole in self._columns])
-        upper = np.array([self._columns[index][1] or np.inf for index in integers])
+        box = np.array([(0.0, most or np.inf) for _, most, _ in self._columns]).T
+        current = box.copy()
         # HiGHS counts its time limit over all runs. From here on the clock is read between them.
         highs.setOptionValue("time_limit", np.inf)
         highs.setOptionValue("objective_bound", float(cutoff))
 
-        def solve(lower: Floats, upper: Floats) -> tuple[float, Floats | None]:
-            highs.changeColsBounds(len(integers), integers.astype(np.int32), lower, upper)
+        def solve(box: Floats) -> tuple[float, Floats | None]:
+            if (box[0] > box[1]).any():
+                return np.inf, None
+            changed = np.flatnonzero((box != current).any(axis=0)).astype(np.int32)
+            current[:] = box
+            highs.changeColsBounds(len(changed), changed, box[0, changed], box[1, changed])
             highs.run()
             size, iterations = highs.getNumNz(), highs.getInfo().simplex_iteration_count
             budget.work += 0.3 + 1e-4 * size + max(iterations, 0) * (0.02 + 8e-6 * size)
@@ -89,7 +94,12 @@ class Program:
         bound, values = _linear_result(highs, budget)
         if values is not None:
             bound, values = branch(
-                solve, integers, upper, cutoff, lambda: budget.work < until and not budget.spent()
+                solve,
+                box,
+                integers,
+                peaks,
+                cutoff,
+                lambda: budget.work < until and not budget.spent(),
             )
         return Outcome(values, min(bound, cutoff))
 

@@ -165,7 +165,10 @@ class _Search:
 
     def _try(self, choice: Choice) -> None:
         if choice.options:
-            self._offer(self._balanced(self.placer.construct(choice.options)))
+            state = self._balanced(self.placer.construct(choice.options))
+            self._offer(state)
+            if state is not self.best:
+                self._search_from(state, 0.08)
 
     def _loosen(self) -> None:
         """When memory binds, the relaxation fills every byte, and its choice does not pack."""
@@ -183,7 +186,10 @@ class _Search:
             self._search_from(state, 0.08)
 
     def _improve(self) -> None:
-        self._search_from(self.best, 0.4)
+        """From two fresh starts, because the best plan is often a dead end, then from the best."""
+        for _ in range(2):
+            self._search_from(self.placer.construct(self.chosen), 0.12)
+        self._search_from(self.best, 0.16)
         self._offer(self._balanced(self.best))
 
     def _search_from(self, state: State, share: float) -> None:

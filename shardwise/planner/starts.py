@@ -19,8 +19,10 @@ def cheapest(pool: Pool, prices: Prices) -> Options:
 def thriftier(pool: Pool, prices: Prices, step_ms: float) -> Iterator[Options]:
     """With device memory ever dearer, for when nothing has fitted yet."""
     price = max(prices.memory, 0.01 * step_ms / pool.problem.memory_unit)
+    last = None
     for factor in (1.1, 2, 10, 1000):
-        yield cheapest(pool, prices._replace(memory=price * factor))
+        if (options := cheapest(pool, prices._replace(memory=price * factor))) != last:
+            yield (last := options)
 
 
 def finer(pool: Pool, menus: Menus, prices: Prices, chosen: Options) -> Iterator[Options]:

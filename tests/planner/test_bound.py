@@ -1,11 +1,14 @@
 """No row of the relaxation may rule out a real plan."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import shardwise as sw
 from shardwise.estimators.estimator import Estimator
 from shardwise.planner import choose
+from shardwise.planner.branching import Peak
 from shardwise.planner.budget import Budget
 from shardwise.planner.costing import cost_plan
 from shardwise.planner.cuts import Cuts, Quantum, add_cuts
@@ -86,9 +89,25 @@ def test_a_search_stopped_at_its_node_limit_reports_its_true_bound():
 def test_branching_closes_in_on_the_optimum_from_below():
     program, _ = knapsack(14)
     optimum = program.solve(Budget(), nodes=10**6).bound
-    bounds = [program.bound(Budget(), work, np.inf).bound for work in (0, 20, np.inf)]
+    bounds = [program.bound(Budget(), work, np.inf, []).bound for work in (0, 20, np.inf)]
     assert bounds[0] < bounds[1] < bounds[2] == pytest.approx(optimum)
-    assert program.bound(Budget(), np.inf, optimum - 1).bound == optimum - 1
+    assert program.bound(Budget(), np.inf, optimum - 1, []).bound == optimum - 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_branching_on_peaks_ends_at_the_best_choice_by_brute_force(seed):
+    """Each of four items takes one of three options, and two peaks are paid for."""
+    rng, program = np.random.default_rng(seed), Program()
+    costs, heights = rng.uniform(0, 10, (4, 3)), rng.uniform(1, 30, (2, 4, 3))
+    taken = np.array([[program.variable(cost, most=1) for cost in row] for row in costs])
+    for row in taken.tolist():
+        program.equal([(n, 1) for n in row], 1)
+    peaks = [Peak(program.variable(1.0), taken.ravel(), each.ravel()) for each in heights]
+    best = min(
+        costs[range(4), choice].sum() + heights[:, range(4), choice].max(axis=1).sum()
+        for choice in itertools.product(range(3), repeat=4)
+    )
+    assert program.bound(Budget(), np.inf, np.inf, peaks).bound == pytest.approx(best, abs=0.02)
 
 
 def test_an_infeasible_program_has_no_values_and_an_infinite_bound():
