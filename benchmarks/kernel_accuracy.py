@@ -20,10 +20,16 @@ from shardwise.estimators.fitting import Errors, kernel_terms
 from shardwise.estimators.kinds import coefficients
 from shardwise.estimators.torchrec import TorchRecCosts
 from shardwise.estimators.work import price_ns
-from shardwise.kernels.calibration import fitted_device, rig_for
-from shardwise.kernels.launch import launch
-from shardwise.kernels.sampling import GROUP, Samples, kernel_cases, prepare_rank, time_kernels
-from shardwise.kernels.timing import typical
+from shardwise.kernels.ranks.launch import launch
+from shardwise.kernels.trials.calibration import fitted_device, rig_for
+from shardwise.kernels.trials.sampling import (
+    GROUP,
+    Samples,
+    kernel_cases,
+    prepare_rank,
+    time_kernels,
+)
+from shardwise.kernels.trials.timing import typical
 from shardwise.spec.layout import Layout, Sharding
 
 ROUNDS = 3

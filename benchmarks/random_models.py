@@ -12,9 +12,9 @@ import warnings
 from collections import Counter, defaultdict
 
 import shardwise as sw
-from shardwise.kernels.comparison import compare
-from shardwise.kernels.launch import launch
-from shardwise.kernels.verify import Verification
+from shardwise.kernels.ranks.launch import launch
+from shardwise.kernels.trials.comparison import compare
+from shardwise.kernels.trials.verify import Verification
 from shardwise.planner.enumerator import layouts
 from shardwise.spec.layout import Sharding
 

@@ -28,14 +28,14 @@ import shardwise as sw
 from shardwise.common.units import MIB
 from shardwise.estimators.memory import stored_bytes
 from shardwise.kernels.bridge import to_torchrec
-from shardwise.kernels.checkpoint import load_checkpoint, save_checkpoint
-from shardwise.kernels.launch import launch
-from shardwise.kernels.noise import hush
-from shardwise.kernels.reshard import reshard
-from shardwise.kernels.run import WARMUP_STEPS, EmbeddingStep, Timing
-from shardwise.kernels.scaling import cap_rows, max_rows_within
-from shardwise.kernels.steady import steady_rank
+from shardwise.kernels.ranks.launch import launch
+from shardwise.kernels.ranks.noise import hush
+from shardwise.kernels.state.checkpoint import load_checkpoint, save_checkpoint
+from shardwise.kernels.state.reshard import reshard
 from shardwise.kernels.synthetic import Tables, with_plain_names
+from shardwise.kernels.trials.run import WARMUP_STEPS, EmbeddingStep, Timing
+from shardwise.kernels.trials.scaling import cap_rows, max_rows_within
+from shardwise.kernels.trials.steady import steady_rank
 from shardwise.planner.costing import cost_plan
 from shardwise.planner.moves import move_cost
 from shardwise.spec.layout import Kernel, Layout, Placement, Sharding

@@ -22,12 +22,12 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import shardwise as sw
 from shardwise.common.units import MIB
 from shardwise.kernels.bridge import to_torchrec
-from shardwise.kernels.dlrm import Trainer
-from shardwise.kernels.launch import launch
-from shardwise.kernels.run import WARMUP_STEPS, EmbeddingStep, Timing, timed_ms
-from shardwise.kernels.scaling import cap_rows, max_rows_within
-from shardwise.kernels.steady import steady_rank
+from shardwise.kernels.ranks.launch import launch
 from shardwise.kernels.synthetic import Tables, draw_batch, with_plain_names
+from shardwise.kernels.trials.dlrm import Trainer
+from shardwise.kernels.trials.run import WARMUP_STEPS, EmbeddingStep, Timing, timed_ms
+from shardwise.kernels.trials.scaling import cap_rows, max_rows_within
+from shardwise.kernels.trials.steady import steady_rank
 
 MODELS = ("criteo-kaggle", "mlperf-dlrm", "tzrec-taobao")
 STRATEGIES = ("ilp", "table_wise", "row_wise", "column_wise")

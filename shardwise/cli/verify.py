@@ -28,8 +28,8 @@ def command(path: str, steps: int, max_rows: int | None, max_ranks: int, **outpu
     plan = load_plan(path)
     with progress("Verifying"):
         require_runtime("shardwise verify")
-        from shardwise.kernels.launch import speaks_for_all
-        from shardwise.kernels.verify import verify
+        from shardwise.kernels.ranks.launch import speaks_for_all
+        from shardwise.kernels.trials.verify import verify
 
         found = verify(plan, steps=steps, max_rows=max_rows, max_ranks=max_ranks)
     if not speaks_for_all():

@@ -25,7 +25,7 @@ from shardwise.estimators.estimator import Estimator
 from shardwise.kernels import torchrec_inputs
 from shardwise.kernels.bridge import parameter_sharding
 from shardwise.kernels.detect import detect
-from shardwise.kernels.together import share, together
+from shardwise.kernels.ranks.together import share, together
 from shardwise.planner.budget import Budget
 from shardwise.planner.costing import check_cost_model
 from shardwise.planner.planning import Job, best_plan

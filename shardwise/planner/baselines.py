@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.planner.problem import MEMORY, TIME, Option, Problem
-from shardwise.planner.slots import Pressure, trial
+from shardwise.planner.search.slots import Pressure, trial
 from shardwise.planner.state import State, overflow_bytes
 from shardwise.spec.layout import Sharding
 

@@ -12,7 +12,7 @@ from shardwise.estimators.cost import traits
 from shardwise.planner import enumerator
 from shardwise.planner.pooled import Pool
 from shardwise.planner.problem import HOST, MEMORY, Kind
-from shardwise.planner.solver import Result
+from shardwise.planner.search.solver import Result
 from shardwise.spec import rules
 from shardwise.spec.constraint import UNCONSTRAINED
 from shardwise.spec.model import Model

@@ -11,7 +11,7 @@ from shardwise.planner import enumerator
 from shardwise.planner.budget import Budget
 from shardwise.planner.costing import cost_plan, costs_for, overflow
 from shardwise.planner.problem import MEMORY, Option, Problem, build
-from shardwise.planner.slots import pressure, trial
+from shardwise.planner.search.slots import pressure, trial
 from shardwise.planner.state import State, overflow_bytes
 from shardwise.spec import rules
 from shardwise.spec.constraint import UNCONSTRAINED

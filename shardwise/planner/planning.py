@@ -9,14 +9,15 @@ from shardwise.common.errors import NoPlanError, ShardwiseError
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.estimators.cost import CostModel
-from shardwise.planner import choose, diagnosis
+from shardwise.planner import diagnosis
 from shardwise.planner.baselines import baseline
 from shardwise.planner.budget import Budget
-from shardwise.planner.choose import Choice
 from shardwise.planner.costing import cost_plan, costs_for, overflow
 from shardwise.planner.pooled import Pool, Prices
 from shardwise.planner.problem import build, merge_phases
-from shardwise.planner.solver import Result, solve
+from shardwise.planner.search import choose
+from shardwise.planner.search.choose import Choice
+from shardwise.planner.search.solver import Result, solve
 from shardwise.planner.state import State
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model

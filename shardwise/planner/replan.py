@@ -16,11 +16,11 @@ from shardwise.estimators.cost import Floats
 from shardwise.estimators.memory import stored_bytes
 from shardwise.planner import enumerator
 from shardwise.planner.moves import Move, move_cost, predecessor, transfers
-from shardwise.planner.place import Placer
 from shardwise.planner.planning import Job
 from shardwise.planner.pooled import Pool
 from shardwise.planner.problem import Option, Pick, Problem
-from shardwise.planner.solver import TARGET_GAP, Result
+from shardwise.planner.search.place import Placer
+from shardwise.planner.search.solver import TARGET_GAP, Result
 from shardwise.planner.state import State
 from shardwise.spec import rules
 from shardwise.spec.layout import Placement, Sharding

@@ -13,7 +13,7 @@ from shardwise.common.runtime import require_runtime
 from shardwise.common.schema import Record
 from shardwise.common.units import format_bytes
 from shardwise.devices.cluster import Cluster
-from shardwise.kernels.scaling import cap_rows
+from shardwise.kernels.trials.scaling import cap_rows
 from shardwise.planner.budget import Progress
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section

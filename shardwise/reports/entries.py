@@ -8,7 +8,7 @@ from shardwise import api
 from shardwise.common.errors import InputError, NoPlanError, ShardwiseError
 from shardwise.common.runtime import has_runtime, require_runtime
 from shardwise.devices.cluster import Cluster
-from shardwise.kernels.scaling import cap_plan_rows
+from shardwise.kernels.trials.scaling import cap_plan_rows
 from shardwise.planner.budget import Progress
 from shardwise.planner.costing import overflow
 from shardwise.reports.text import counted, one_line
@@ -87,7 +87,7 @@ def _fault(plan: Plan) -> str | None:
 
 def measured(entries: list[Entry], tell: Progress) -> list[Entry]:
     """The plans of one cluster, timed in turns. Those that place every table alike run once."""
-    from shardwise.kernels.run import measure
+    from shardwise.kernels.trials.run import measure
 
     distinct = {entry.usable.tables: entry.usable for entry in entries if entry.usable}
     if not distinct:

@@ -11,8 +11,8 @@ from shardwise.reports.text import counted, figure
 from shardwise.spec.plan import Plan
 
 if TYPE_CHECKING:
-    from shardwise.kernels.dlrm import Run
-    from shardwise.kernels.verify import Verification
+    from shardwise.kernels.trials.dlrm import Run
+    from shardwise.kernels.trials.verify import Verification
 
 #: Mismatching tables that are listed unless all are asked for.
 _LISTED = 10

@@ -13,9 +13,9 @@ pytest.importorskip("torchrec")
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.kernels import pieces
-from shardwise.kernels.run import EmbeddingStep
+from shardwise.kernels.sharding import pieces
 from shardwise.kernels.synthetic import Tables
+from shardwise.kernels.trials.run import EmbeddingStep
 from tests.kernels.plans import plan_of
 from tests.ranks import on_ranks
 

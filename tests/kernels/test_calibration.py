@@ -20,8 +20,8 @@ from shardwise.estimators.collectives import collective
 from shardwise.estimators.fitting import kernel_terms
 from shardwise.estimators.kinds import coefficients
 from shardwise.estimators.work import COLLECTIVES, price_ns
-from shardwise.kernels import calibration, lookups
-from shardwise.kernels.sampling import Rig, Samples, kernel_cases
+from shardwise.kernels.trials import calibration, lookups
+from shardwise.kernels.trials.sampling import Rig, Samples, kernel_cases
 from shardwise.planner.random_plans import random_plan
 from shardwise.spec.layout import Kernel
 

@@ -15,8 +15,8 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwise as sw
-from shardwise.kernels import store
 from shardwise.kernels.bridge import to_torchrec
+from shardwise.kernels.state import store
 from tests.kernels import twins
 from tests.kernels.twins import Pair, Twin, columns, copies, plan_of, rows, whole
 from tests.ranks import on_ranks

@@ -60,7 +60,7 @@ def test_one_bad_rank_ends_all_with_one_message(how, error, message, tmp_path, c
 def test_a_killed_script_without_a_main_guard_leaves_no_process(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import time\nfrom shardwise.kernels.launch import launch\n"
+        "import time\nfrom shardwise.kernels.ranks.launch import launch\n"
         f"import pathlib\nlaunch(pathlib.Path.touch, 1, pathlib.Path({str(tmp_path)!r}, 'up'))\n"
         "launch(time.sleep, 2, 600)\n"
     )

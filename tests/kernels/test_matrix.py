@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 
-from shardwise.kernels.comparison import compare
+from shardwise.kernels.trials.comparison import compare
 from shardwise.spec import rules
 from shardwise.spec.layout import Sharding
 from tests.kernels.plans import plan_of

@@ -20,10 +20,10 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounter
 
 import shardwise as sw
-from shardwise.kernels import migrate, reshard, transfer
-from shardwise.kernels.collect import full_table_state
+from shardwise.kernels.ranks.together import share
+from shardwise.kernels.state import migrate, reshard, transfer
+from shardwise.kernels.state.collect import full_table_state
 from shardwise.kernels.synthetic import Tables, draw_batch
-from shardwise.kernels.together import share
 from shardwise.planner.enumerator import layouts as legal_layouts
 from shardwise.planner.moves import move_cost
 from tests.kernels import twins

@@ -12,8 +12,8 @@ from torchrec.distributed import DistributedModelParallel
 
 import shardwise as sw
 from shardwise.kernels.bridge import parameter_sharding, placement_of, to_torchrec
+from shardwise.kernels.sharding.table_optimizer import TORCH_CLASSES
 from shardwise.kernels.synthetic import Tables, draw_batch
-from shardwise.kernels.table_optimizer import TORCH_CLASSES
 from shardwise.spec import rules
 from tests.kernels.plans import plan_of
 from tests.kernels.test_matrix import TWO_HOSTS

@@ -11,8 +11,9 @@ import pytest
 import shardwise as sw
 from benchmarks import random_models
 from shardwise.cli.main import run
-from shardwise.kernels import comparison, ordering, scaling, verify
-from shardwise.kernels.run import measure
+from shardwise.kernels.sharding import ordering
+from shardwise.kernels.trials import comparison, scaling, verify
+from shardwise.kernels.trials.run import measure
 from tests.kernels.plans import plan_for, plan_of
 from tests.kernels.test_matrix import TWO_RANKS
 

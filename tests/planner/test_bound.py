@@ -7,17 +7,17 @@ import pytest
 
 import shardwise as sw
 from shardwise.estimators.estimator import Estimator
-from shardwise.planner import choose
-from shardwise.planner.branching import Peak
 from shardwise.planner.budget import Budget
 from shardwise.planner.costing import cost_plan
-from shardwise.planner.cuts import Cuts, Quantum, add_cuts
-from shardwise.planner.formulation import Demand
-from shardwise.planner.milp import Program
-from shardwise.planner.place import Placer
 from shardwise.planner.pooled import Pool, Prices
 from shardwise.planner.problem import build, merge_phases
-from shardwise.planner.separation import separate
+from shardwise.planner.search import choose
+from shardwise.planner.search.branching import Peak
+from shardwise.planner.search.cuts import Cuts, Quantum, add_cuts
+from shardwise.planner.search.formulation import Demand
+from shardwise.planner.search.milp import Program
+from shardwise.planner.search.place import Placer
+from shardwise.planner.search.separation import separate
 from tests.planner.problems import model_of, random_problem, table
 
 

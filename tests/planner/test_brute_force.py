@@ -6,7 +6,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.devices.catalogue import load_device
-from shardwise.planner import headroom, solver
+from shardwise.planner.search import headroom, solver
 from tests.planner.problems import assert_sound, brute_force, random_problem
 
 

@@ -1,0 +1,1 @@
+"""A sharded model's weights and optimizer state: collected, checkpointed and moved."""

@@ -1,0 +1,1 @@
+"""Real runs on generated batches: training, verifying and calibrating."""

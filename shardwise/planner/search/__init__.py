@@ -1,0 +1,1 @@
+"""The search for the best plan and for its bound. `solver` runs the stages."""
