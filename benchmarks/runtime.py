@@ -21,6 +21,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwise as sw
 from shardwise.common.units import MIB
+from shardwise.devices.detect import this_cpu
 from shardwise.kernels.bridge import to_torchrec
 from shardwise.kernels.ranks.launch import launch
 from shardwise.kernels.synthetic import Tables, draw_batch, with_plain_names
@@ -98,7 +99,7 @@ def main():
         model = sw.load_model(source, batch_size=BATCH_SIZE, optimizer="adagrad")
         model = cap_rows(model, max_rows_within(model, WEIGHT_BYTES))
         for strategy in strategies:
-            plan = sw.plan(model, sw.Cluster.of("cpu", world_size=RANKS), strategy=strategy)
+            plan = sw.plan(model, sw.Cluster.of(this_cpu(), RANKS), strategy=strategy)
             results = launch(job, RANKS, with_plain_names(plan), args.steps, timeout_s=600)
             times, first_s = zip(*results, strict=True)
             base, other = (Timing.of_ranks(side) for side in zip(*times, strict=True))
