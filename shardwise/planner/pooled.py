@@ -1,8 +1,8 @@
 """What an option must add to the load, wherever its strips go.
 
 The fullest rank carries at least any weighted mean of the ranks' loads. A *view* is one choice of
-weights: all ranks, by their speed; the first rank, where skewed row blocks pile up; and each set
-of ranks that a rule confines tables to.
+weights: all ranks, by their speed; the rank, and the rank of each host, where the hottest row blocks
+pile up; and each set of ranks that a rule confines tables to.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.problem import HOST, MEMORY, TIME, Kind, Option, Problem
 
 MAX_RULE_VIEWS = 8
+#: Each host's hottest row block gets a view if it takes this many times the mean.
+UNEVEN = 1.02
 
 #: The options that are still in the running, by kind.
 Menus = dict[Kind, list[Option]]
@@ -120,6 +122,19 @@ def _views(problem: Problem) -> Floats:
         speed[:, TIME] = 1 / np.maximum(work[problem.class_of][:, TIME], 1e-12)
     confined = {o.slots.tobytes(): o.slots for o in options if o.slots is not None and o.span == 1}
     ranks = np.arange(problem.world)
-    subsets = [ranks >= 0, ranks == 0, *sorted(confined.values(), key=np.sum)[:MAX_RULE_VIEWS]]
+    subsets = [ranks >= 0, ranks == _block_ms(problem, problem.world).argmax()]
+    in_host = _block_ms(problem, problem.ranks_per_host)
+    if problem.ranks_per_host < problem.world and in_host.max() > UNEVEN * in_host.mean():
+        subsets.append(ranks % problem.ranks_per_host == in_host.argmax())
+    subsets += sorted(confined.values(), key=np.sum)[:MAX_RULE_VIEWS]
     weights = np.array([speed * subset[:, None] for subset in subsets])
     return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _block_ms(problem: Problem, span: int) -> Floats:
+    """By row block: the time that it would take if every item were cut into `span` blocks."""
+    total = np.zeros(span)
+    for kind in problem.kinds:
+        if cut := next((o for o in kind.options if o.span == span), None):
+            total += len(kind.items) * cut.load[0, ..., TIME].sum(axis=(0, 2))
+    return total

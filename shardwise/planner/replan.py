@@ -26,10 +26,13 @@ from shardwise.spec import rules
 from shardwise.spec.layout import Placement, Sharding
 from shardwise.spec.plan import Plan
 
-#: With no terms given, the smallest move that brings this share of the best gain is taken.
-DEFAULT_RECOVERY = 0.925
+#: With no terms given, a move brings at least this share of the best gain. Beyond that, the whole
+#: of the fastest plan's move is taken to be worth the share `MOVE_WORTH` of its gain.
+LEAST_RECOVERY, MOVE_WORTH = 0.9, 0.4
 #: Tolls, as multiples of the price at which a fresh plan's gain just pays for its move.
 TOLLS = (4096, 256, 64, 24, 12, 6, 4, 2.8, 2, 1.4, 1, 0.7, 0.4, 0.2, 0.03)
+#: When one toll adds this share of a fresh plan's bytes, smaller steps are tried beside it.
+LEAP = 0.08
 
 
 @dataclass(frozen=True)
@@ -65,13 +68,17 @@ def _pick(candidates: list[_Candidate], budget: int | None, steps: float | None)
             "Raise the move budget to that."
         )
     within = [c for c in candidates if budget is None or c.move.total_bytes <= budget]
-    fastest = min(c.plan.step_ms for c in within)
-    if least.plan.step_ms * (1 - TARGET_GAP) <= fastest:
+    fastest = min(within, key=lambda c: c.plan.step_ms)
+    gain_ms = least.plan.step_ms - fastest.plan.step_ms
+    if gain_ms <= TARGET_GAP * least.plan.step_ms:
         return least
     if steps is not None:
         return min(within, key=lambda c: c.plan.step_ms * steps + c.move.ms)
-    forgone = (least.plan.step_ms - fastest) * (1 - DEFAULT_RECOVERY) if budget is None else 0
-    return next(c for c in within if c.plan.step_ms <= fastest + forgone)
+    if budget is not None:
+        return fastest
+    enough = [c for c in within if least.plan.step_ms - c.plan.step_ms >= LEAST_RECOVERY * gain_ms]
+    per_byte = MOVE_WORTH * gain_ms / max(fastest.move.total_bytes, 1)
+    return min(enough, key=lambda c: c.plan.step_ms + per_byte * c.move.total_bytes)
 
 
 def _still_legal(job: Job, old: Plan) -> dict[str, Placement]:
@@ -118,17 +125,23 @@ def _trade_off(
     yield from (s for s in (state, fresh.state) if not s.overflow_bytes)
     unit_price *= max(state.step_ms / max(fresh.state.step_ms, 1e-12) - 1, TARGET_GAP)
 
+    def search(start: State, toll: float, most: float) -> State:
+        placer, start = under(unit_price * toll, start.picks, most)
+        work = 40 + min(len(start.picks), 400)
+        return placer.balance(placer.improve(placer.balance(start), menus, work, 0.0))
+
     for toll in TOLLS:
         if job.budget.spent():
             return
-        job.budget.tell(f"weighing moves: {state.step_ms:.3f} ms for {format_bytes(total(state))}")
+        so_far = total(state)
+        job.budget.tell(f"weighing moves: {state.step_ms:.3f} ms for {format_bytes(so_far)}")
         # Until a state fits, the search goes past the budget, to tell what budget would do.
-        most = np.inf if budget is None or state.overflow_bytes else max(budget, total(state))
-        placer, start = under(unit_price * toll, state.picks, most)
-        work = 40 + min(len(state.picks), 400)
-        state = placer.balance(placer.improve(placer.balance(start), menus, work, 0.0))
-        if not state.overflow_bytes:
-            yield state
+        most = np.inf if budget is None or state.overflow_bytes else max(budget, so_far)
+        found = [search(state, toll, most)]
+        if (leap := total(found[0]) - so_far) > LEAP * total(fresh.state):
+            found += [search(state, toll, so_far + share * leap) for share in (0.3, 0.6)]
+        state = found[0]
+        yield from (each for each in found if not each.overflow_bytes)
 
 
 def _staying(problem: Problem, kept: dict[str, Placement]) -> dict[int, Pick]:

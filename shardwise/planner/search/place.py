@@ -15,6 +15,7 @@ from shardwise.planner.state import State
 
 #: What a whole device's memory is worth beside time while memory is ample, as a share of the step.
 MEMORY_TIE_BREAK = 0.002
+RARE_USERS = 30
 
 
 class Placer:
@@ -105,11 +106,12 @@ class Placer:
         peaks = state.load[:, TIME].max(axis=0)
         widths = 0.01 * np.maximum(peaks, 0.05 * peaks.max() + 1e-12)
         energy = self._energy(state, widths)
-        until = self.budget.work + work
+        until, untried = self.budget.work + work, _rare_charges(state)
         while (left := (until - self.budget.work) / work) > 0:
             if best.standing <= (0, enough_ms) or self.budget.spent():
                 break
-            candidate = self._rebuild(state, menus)
+            shunned = untried.pop() if untried else self._charge_to_shun(state)
+            candidate = self._rebuild(state, menus, shunned)
             if candidate.toll_ms > self.problem.toll_limit_ms:
                 continue
             candidate_energy = self._energy(candidate, widths)
@@ -127,9 +129,15 @@ class Placer:
         soft = peaks + widths * np.log(np.exp((ms - peaks) / widths).sum(axis=0))
         return state.common_ms + state.toll_ms + soft.sum() + self._penalty(state.overflow_bytes)
 
-    def _rebuild(self, state: State, menus: Menus) -> State:
+    def _charge_to_shun(self, state: State) -> int | None:
+        rare = _rare_charges(state)
+        return rare[self.rng.integers(len(rare))] if rare and self.rng.random() < 0.04 else None
+
+    def _rebuild(self, state: State, menus: Menus, shunned: int | None) -> State:
+        """Take out a few items, or those that bring the charge `shunned`, and put them back."""
         state, rng = state.copy(), self.rng
-        items, shunned = self._victims(state)
+        items = [item for item, (option, _) in state.picks.items() if shunned in option.charges]
+        items = items or self._victims(state)
         tries, awkward = {}, {}
         for item in items:
             option = state.take(item)[0]
@@ -165,13 +173,9 @@ class Placer:
         if ordered := {item: menus[item] for item in sorted(menus, key=bulk, reverse=True)}:
             beam.refill(state, ordered, self.pool, self.prices, self.rng, self.budget)
 
-    def _victims(self, state: State) -> tuple[list[int], int | None]:
-        """Items to take out, and a charge that they should then do without."""
+    def _victims(self, state: State) -> list[int]:
+        """Items to take out: large ones of a busy rank, and of some others."""
         rng, picks = self.rng, state.picks
-        rare = [charge for charge, users in enumerate(state.users) if 0 < users <= 30]
-        if rare and rng.random() < 0.04:
-            charge = rare[rng.integers(len(rare))]
-            return [item for item, (option, _) in picks.items() if charge in option.charges], charge
         items, count = list[int](), rng.choice([4, 6, 6, 10, 16])
         while len(items) < count:
             for rank in (self.busy_rank(state), *rng.integers(self.problem.world, size=2).tolist()):
@@ -181,7 +185,7 @@ class Placer:
                 items += [here[index] for index in order[: rng.integers(1, 4)]]
                 self.budget.work += 0.03 + 0.0004 * len(picks)
             items.append(int(rng.integers(len(picks))))
-        return list(dict.fromkeys(items)), None
+        return list(dict.fromkeys(items))
 
     def busy_rank(self, state: State) -> int:
         """A rank that overflows, or else one of the slowest in a phase that is out of balance."""
@@ -192,6 +196,11 @@ class Placer:
         slack = np.cumsum(ms.max(axis=0) - ms.mean(axis=0) + 1e-12)
         phase = min(np.searchsorted(slack, self.rng.random() * slack[-1]), len(slack) - 1)
         return int((ms[:, phase] * (1 + 0.003 * self.rng.random(len(ms)))).argmax())
+
+
+def _rare_charges(state: State) -> list[int]:
+    """Those that so few items bring that they might do without."""
+    return [charge for charge, users in enumerate(state.users) if 0 < users <= RARE_USERS]
 
 
 def items_on(state: State, rank: int) -> list[int]:
