@@ -21,7 +21,8 @@ from shardwise.estimators.kinds import coefficients
 from shardwise.estimators.torchrec import TorchRecCosts
 from shardwise.estimators.work import price_ns
 from shardwise.kernels.ranks.launch import launch
-from shardwise.kernels.trials.calibration import fitted_device, rig_for
+from shardwise.kernels.trials.fit import fitted_device
+from shardwise.kernels.trials.rig import rig_for
 from shardwise.kernels.trials.sampling import (
     GROUP,
     Samples,

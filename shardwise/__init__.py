@@ -15,6 +15,7 @@ _EXPORTS = {
     "Plan": "spec.plan",
     "ShardingPlanner": "kernels.torchrec_planner",
     "ShardwiseError": "common.errors",
+    "ShardwiseWarning": "common.errors",
     "Table": "spec.table",
     "calibrate": "kernels.trials.calibration",
     "clip_grad_norm_": "kernels.sharding.clip",
@@ -35,14 +36,26 @@ _EXPORTS = {
     "shard": "kernels.sharding.sharder",
     "size": "reports.scaling",
 }
-__all__ = sorted(_EXPORTS)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return __dir__()
     if name not in _EXPORTS:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+    if _needs_runtime(name):
+        from shardwise.common.runtime import require_runtime
+
+        require_runtime(f"shardwise.{name}")
     return getattr(importlib.import_module(f"shardwise.{_EXPORTS[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """Only the names that load, so that `help` and `import *` work without torch."""
+    from shardwise.common.runtime import has_runtime
+
+    return sorted(name for name in _EXPORTS if not _needs_runtime(name) or has_runtime())
+
+
+def _needs_runtime(name: str) -> bool:
+    return _EXPORTS[name].startswith("kernels.") and name != "calibrate"

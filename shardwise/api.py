@@ -21,7 +21,8 @@ from shardwise.spec.plan import Plan, check_placements
 STRATEGIES = ("ilp", *BASELINES, "torchrec")
 
 
-class _MoveTerms(Record):
+class _Terms(Record):
+    time_limit: PositiveFloat | None = None
     move_budget: Bytes | None = None
     payback_steps: PositiveFloat | None = None
 
@@ -47,23 +48,27 @@ def plan(
     `move_budget` bytes, and only what pays back within `payback_steps`. With neither, it makes
     the smallest move that brings nearly all of the gain.
     """
-    _check_types(model=(model, Model), cluster=(cluster, Cluster), previous=(previous, Plan | None))
+    check_types(model=(model, Model), cluster=(cluster, Cluster), previous=(previous, Plan | None))
     check_strategy(strategy)
-    terms = _MoveTerms.parse({"move_budget": move_budget, "payback_steps": payback_steps})
+    terms = _Terms.parse(
+        {"time_limit": time_limit, "move_budget": move_budget, "payback_steps": payback_steps}
+    )
     if previous is None and (move_budget, payback_steps) != (None, None):
         raise InputError("a move budget or a payback needs a plan to move from. Name the old plan.")
     if previous is not None and strategy != "ilp":
         raise InputError(f"the strategy {strategy} cannot start from an old plan. Use ilp.")
     for note in model.assumptions():
         warnings.warn(note, ShardwiseWarning, stacklevel=2)
-    job = Job(model, cluster, costs_for(cost_model, model, cluster), Budget(time_limit, progress))
+    job = Job(
+        model, cluster, costs_for(cost_model, model, cluster), Budget(terms.time_limit, progress)
+    )
     if previous is not None:
         return replan(job, previous, terms.move_budget, terms.payback_steps)
     if strategy == "torchrec":
         require_runtime("TorchRec's planner")
         from shardwise.kernels.stock_planner import stock_plan
 
-        return stock_plan(job, time_limit)
+        return stock_plan(job, terms.time_limit)
     return best_plan(job) if strategy == "ilp" else baseline_plan(job, strategy)
 
 
@@ -78,7 +83,7 @@ def evaluate(
 
     The result may overflow: compare each rank's `memory_bytes` with its `capacity_bytes`.
     """
-    _check_types(plan=(plan, Plan), model=(model, Model | None), cluster=(cluster, Cluster | None))
+    check_types(plan=(plan, Plan), model=(model, Model | None), cluster=(cluster, Cluster | None))
     model, cluster = model or plan.model, cluster or plan.cluster
     tables = tuple(
         replace(plan.by_name[table.name], rows=table.rows)
@@ -101,7 +106,7 @@ def _same_figures(fresh: Plan, plan: Plan) -> bool:
     return (fresh.model, fresh.cluster, fresh.ranks) == (plan.model, plan.cluster, plan.ranks)
 
 
-def _check_types(**arguments: tuple[object, type | UnionType]) -> None:
+def check_types(**arguments: tuple[object, type | UnionType]) -> None:
     makers = {"model": "load_model or Model.from_module", "cluster": "Cluster.of or Cluster.load"}
     for name, (value, expected) in arguments.items():
         if not isinstance(value, expected):

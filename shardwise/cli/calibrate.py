@@ -5,9 +5,8 @@ import click
 from shardwise.cli.options import naming_flags
 from shardwise.cli.progress import progress
 from shardwise.common.files import check_writable
-from shardwise.devices.catalogue import save_device
 from shardwise.devices.device import Calibration
-from shardwise.kernels.trials.calibration import calibrate
+from shardwise.kernels.trials.calibration import SECONDS, calibrate
 from shardwise.reports.document import Grid, Section
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import printable
@@ -27,10 +26,11 @@ from shardwise.reports.text import printable
 )
 @click.option(
     "--seconds",
-    type=click.FloatRange(1, 3600),
-    default=120,
+    type=float,
+    default=SECONDS,
     metavar="N",
-    help="About how long to take.  [default: 120]",
+    help="About how long to take.",
+    show_default=True,
 )
 @click.option(
     "--backend",
@@ -74,7 +74,7 @@ def command(
     from shardwise.kernels.ranks.launch import speaks_for_all
 
     if speaks_for_all() and measured.calibration:
-        save_device(measured, output)
+        measured.save(output)
         print_sections([_summary(measured.name, measured.calibration)])
         click.echo(f"Wrote {printable(output)}. Pass it to --device.", err=True)
 

@@ -97,5 +97,5 @@ def command(
     emit(comparison, as_json, output, everything)
     if not any(comparison.plans):
         raise NoPlanError("no strategy gave a plan. Each row says why.")
-    if measure and not comparison.measured:
+    if measure and comparison.frame["measured_ms"].isna().all():
         raise InputError("no plan could be measured on this machine. The report says why.")

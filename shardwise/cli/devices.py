@@ -5,7 +5,7 @@ import click
 from shardwise.common.documents import to_json
 from shardwise.common.errors import InputError
 from shardwise.common.units import format_bytes
-from shardwise.devices.catalogue import catalogue, file_data, load_device, save_device
+from shardwise.devices.catalogue import catalogue, file_data, load_device
 from shardwise.devices.device import Device
 from shardwise.reports.document import Grid, Section
 from shardwise.reports.terminal import print_sections
@@ -30,7 +30,7 @@ def command(name: str | None, as_json: bool, output: str | None) -> None:
         device = load_device(name)
         data, section = file_data(device), _details(device)
         if output:
-            save_device(device, output)
+            device.save(output)
             click.echo(f"Wrote {printable(output)}", err=True)
     if as_json:
         click.echo(to_json(data))

@@ -83,7 +83,9 @@ def naming_flags() -> Iterator[None]:
         yield
     except InputError as error:
         name = re.match(r"\w+(?=: )", str(error))
-        if name and name[0] in {**_MODEL_FLAGS, **_CLUSTER_FLAGS}:
+        context = click.get_current_context(silent=True)
+        flags = {**_MODEL_FLAGS, **_CLUSTER_FLAGS, **(context.params if context else {})}
+        if name and name[0] in flags.keys() - {"model"}:
             raise InputError(_flag(name[0]) + str(error)[name.end() :]) from None
         raise
 
@@ -137,7 +139,9 @@ def cluster_from(options: Options) -> "Cluster":
         from shardwise.devices.catalogue import load_device
 
         device = load_device(device)
-        world_size = options.get("ranks_per_host") or device.ranks_per_host
+        per_host = str(options.get("ranks_per_host"))
+        # A bad --ranks-per-host is left for `Cluster.of` to refuse under its own name.
+        world_size = (int(per_host) if per_host.isdecimal() else 0) or device.ranks_per_host
         click.echo(f"No --world-size given: taking one host of {world_size} ranks.", err=True)
     with naming_flags():
         return Cluster.of(device, world_size, **host_settings(options))

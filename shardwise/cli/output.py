@@ -1,5 +1,6 @@
 """The flags that say where a report goes, shared by every command that makes one."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,7 +10,6 @@ import click
 
 from shardwise.common.errors import InputError
 from shardwise.common.files import read_text
-from shardwise.reports.export import PlanReport
 from shardwise.reports.report import Report, check_output
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import printable
@@ -30,9 +30,13 @@ def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Also write a .json, .html, .md or .csv file. May be repeated.",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> Any:
+        refuse_inputs(arguments["output"])
+        return command(**arguments)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(options), guarded)
 
 
 def _check_files(_context: object, _parameter: object, paths: Sequence[str]) -> Sequence[str]:
@@ -43,9 +47,6 @@ def _check_files(_context: object, _parameter: object, paths: Sequence[str]) -> 
 
 def emit(report: Report, as_json: bool, output: Sequence[str], everything: bool) -> None:
     """Files come first, so that a reader who closes the pipe early still gets them."""
-    for path in filter(_is_input, output):
-        if not (isinstance(report, PlanReport) and is_plan_file(path)):
-            raise InputError(f"-o {path} would overwrite an input. Name another file.")
     for path in output:
         report.save(path)
     if as_json:
@@ -54,6 +55,14 @@ def emit(report: Report, as_json: bool, output: Sequence[str], everything: bool)
         print_sections(report.sections(everything))
     for path in output:
         click.echo(f"Wrote {printable(path)}", err=True)
+
+
+def refuse_inputs(paths: Sequence[str]) -> None:
+    """An output may replace no input, but for a plan that a plan is to follow."""
+    writes_plan = click.get_current_context().info_name in ("plan", "show")
+    for path in filter(_is_input, paths):
+        if not (writes_plan and is_plan_file(path)):
+            raise InputError(f"-o {path} would overwrite an input. Name another file.")
 
 
 def _is_input(path: str) -> bool:

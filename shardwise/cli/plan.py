@@ -14,6 +14,7 @@ from shardwise.cli.options import (
     load_plan,
     model_from,
     model_options,
+    naming_flags,
 )
 from shardwise.cli.output import emit, output_options
 from shardwise.cli.progress import progress
@@ -71,7 +72,7 @@ def command(
     else:
         model, cluster = model_from(options), cluster_from(options)
     names = ("strategy", "cost_model", "time_limit", "move_budget", "payback_steps")
-    with progress("Planning") as tell:
+    with progress("Planning") as tell, naming_flags():
         plan = api.plan(
             model, cluster, previous=old, progress=tell, **{n: options[n] for n in names}
         )
@@ -86,24 +87,31 @@ def _model_after(old: Plan, options: Options) -> Model:
         return model_from(options)
     before = {**dict(old.model.constraint), **dict(old.model)}
     given = {name: value for name, value in options.items() if value is not None}
-    return model_from({**{name: value for name, value in before.items() if value}, **given})
+    model = model_from({**{name: value for name, value in before.items() if value}, **given})
+    # --dtype leaves its mark on the tables alone: they all have the same.
+    dtype, *others = {table.dtype for table in old.model.tables}
+    if others or (dtype.quantized and not model.inference):
+        return model
+    tables = [t if "dtype" in t.model_fields_set else t.replace(dtype=dtype) for t in model.tables]
+    return model.replace(tables=tables)
 
 
 def _cluster_after(old: Plan, options: Options) -> Cluster:
     cluster, world_size = old.cluster, options["world_size"]
-    if options["device"] or options["cluster"]:
+    if options["cluster"] or (options["device"] and len(cluster.groups) > 1):
         return cluster_from(options)
-    if world_size is None and not host_settings(options):
+    if world_size is None and not (options["device"] or host_settings(options)):
         return cluster
     if len(cluster.groups) > 1:
         raise click.UsageError("the old plan's ranks differ. Describe the new ones with --cluster.")
     (group,) = cluster.groups
-    before = {
-        "device": group.device,
-        "world_size": cluster.world_size,
-        "ranks_per_host": cluster.ranks_per_host if world_size is None else None,
-        "memory": group.memory_bytes,
-        "host_memory": cluster.host_memory_bytes,
-        "reserve": cluster.reserve,
-    }
+    before = {"world_size": cluster.world_size, "reserve": cluster.reserve}
+    # A lone host may grow. Several keep their size, if the new world is made of whole ones.
+    whole = str(world_size).isdecimal() and not int(world_size) % cluster.ranks_per_host
+    if world_size is None or (cluster.hosts > 1 and whole):
+        before["ranks_per_host"] = cluster.ranks_per_host
+    if not options["device"]:
+        options = {**options, "device": group.device}
+        before["host_memory"] = cluster.host_memory_bytes
+        before |= {"memory": group.memory_bytes} if group.memory_bytes else {}
     return cluster_from({**before, **{k: v for k, v in options.items() if v is not None}})

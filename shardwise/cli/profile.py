@@ -1,23 +1,22 @@
 """`shardwise profile`."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import click
 
 from shardwise.cli.options import model_from, model_options
+from shardwise.cli.output import refuse_inputs
 from shardwise.cli.progress import progress
 from shardwise.common.documents import to_yaml
 from shardwise.common.errors import InputError
-from shardwise.common.files import check_writable
 from shardwise.estimators.skew import curve_of
 from shardwise.profiling.measure import profile
 from shardwise.reports.document import Grid, Section
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import counted, printable
 from shardwise.spec.model import Model
-from shardwise.spec.model_file import file_data
+from shardwise.spec.model_file import check_model_output, file_data
 
 #: The summary lists this many tables.
 LISTED_TABLES = 20
@@ -61,9 +60,8 @@ def command(
             raise InputError(f"--feature: {pair!r} is not a pair. Write it like clicks=item_id.")
         features[feature].append(table)
     if output:
-        check_writable(output)
-        if any(Path(output).resolve() == Path(path).resolve() for path in samples):
-            raise InputError(f"-o would overwrite the samples in {output}. Name another file.")
+        check_model_output(output)
+        refuse_inputs([output])
     model = model_from(options)
     with progress("Profiling") as tell:
         model = profile(

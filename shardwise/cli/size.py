@@ -19,6 +19,7 @@ from shardwise.common.errors import NoPlanError
 from shardwise.devices.catalogue import catalogue
 from shardwise.devices.cluster import MAX_WORLD_SIZE
 from shardwise.devices.device import DeviceKind
+from shardwise.planner.sizing import MOST_RANKS
 from shardwise.reports.scaling import size
 
 
@@ -34,7 +35,7 @@ from shardwise.reports.scaling import size
 @click.option(
     "--max-world-size",
     type=click.IntRange(1, MAX_WORLD_SIZE),
-    default=1024,
+    default=MOST_RANKS,
     show_default=True,
     metavar="N",
     help="The most ranks to try.",

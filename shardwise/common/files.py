@@ -86,3 +86,13 @@ def write_text(path: PathLike, text: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def output_suffix(path: PathLike, suffixes: tuple[str, ...]) -> str:
+    """Which of `suffixes` a file to be written has. Call it before long work too."""
+    if (suffix := Path(path).suffix.lower()) not in suffixes:
+        raise InputError(
+            f"cannot tell which format to write {path} in. End its name in {', '.join(suffixes)}."
+        )
+    check_writable(path)
+    return suffix

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from shardwise.common import values
-from shardwise.common.documents import read_document, write_document
+from shardwise.common.documents import read_document
 from shardwise.common.errors import InputError, suggest
 from shardwise.common.files import PathLike
 from shardwise.common.schema import Where
@@ -36,11 +36,6 @@ def load_device(device: Device | PathLike, folder: Path = Path()) -> Device:
 
 def file_data(device: Device) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **device.model_dump(mode="json", exclude_none=True)}
-
-
-def save_device(device: Device, path: PathLike) -> None:
-    """Write a device file: JSON if the name ends in .json, else YAML."""
-    write_document(path, file_data(device))
 
 
 def parse_device(fields: dict[str, Any], where: Where) -> Device:

@@ -30,15 +30,20 @@ class Accelerator(NamedTuple):
     memory_bytes: int
 
 
-def this_cpu() -> Device:
-    """This machine as a CPU host, within the limits that its container sets."""
-    generic = catalogue()["cpu"]
+def usable_cores() -> int:
+    """Physical cores, within the limits that this process and its container have."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     quota = _kernel_figures("fs/cgroup/cpu.max")
     if len(quota) == 2:
         cores = min(cores, max(1, quota[0] // quota[1]))
+    return cores
+
+
+def this_cpu() -> Device:
+    """This machine as a CPU host, within the limits that its container sets."""
+    generic, cores = catalogue()["cpu"], usable_cores()
     limits = _kernel_figures("fs/cgroup/memory.max", "fs/cgroup/memory/memory.limit_in_bytes")
     caches = _kernel_figures("devices/system/cpu/cpu0/cache/index*/size")
     return generic.replace(

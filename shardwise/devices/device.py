@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from shardwise.common.documents import write_document
+from shardwise.common.files import PathLike
 from shardwise.common.schema import Bytes, Record
 
 
@@ -22,7 +24,6 @@ class Calibration(Record):
     hardware: str
     coefficients: dict[str, NonNegativeFloat]
     median_error: NonNegativeFloat
-    p90_error: NonNegativeFloat
     #: The median and the 90th percentile for each sort of case: kernels, collectives and steps.
     errors: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default_factory=dict)
     #: How many cases of each sort were timed.
@@ -52,6 +53,12 @@ class Device(Record):
     #: Where the figures come from, and which are assumed.
     source: str = ""
     calibration: Calibration | None = None
+
+    def save(self, path: PathLike) -> None:
+        """Write a device file: JSON if the name ends in .json, else YAML."""
+        from shardwise.devices.catalogue import file_data
+
+        write_document(path, file_data(self))
 
     def provenance(self) -> str:
         if fit := self.calibration:

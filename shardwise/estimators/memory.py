@@ -10,7 +10,7 @@ FLOAT_BYTES = 4
 #: Published (TorchRec): an id is an int64, and a bag's length an int32.
 ID_BYTES, LENGTH_BYTES = 8, 4
 #: Published (FBGEMM): a quantized row carries a 16-bit scale and a 16-bit bias.
-_SCALE_BIAS_BYTES = 4
+SCALE_BIAS_BYTES = 4
 #: Published (FBGEMM): a cache keeps an int32 for each row of its table, and two int64 per slot.
 _CACHE_ROW_BYTES, _CACHE_SLOT_BYTES = 4, 16
 #: Assumed: dense parameters train under Adam in FP32: weights, gradients and two moments.
@@ -29,7 +29,7 @@ def row_bytes(table: Table, width: int, align_bytes: int = 1) -> int:
     bits = _BITS[table.dtype]
     if bits > 8:
         return width * bits // 8
-    size = -(-width * bits // 8) + _SCALE_BIAS_BYTES
+    size = -(-width * bits // 8) + SCALE_BIAS_BYTES
     return -(-size // align_bytes) * align_bytes
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise.estimators import skew
-from shardwise.spec.layout import Kernel
+from shardwise.spec.layout import Kernel, block_rows
 from shardwise.spec.model import Model
 from shardwise.spec.table import Optimizer, Table
 
@@ -38,7 +38,7 @@ class Traffic:
         self.bags = samples * table.bags
         self.all_ids = self.bags * table.ids_per_bag
         self.all_unique = self.curve.distinct(self.all_ids)
-        block = -(-table.rows // blocks)
+        block = block_rows(table.rows, blocks)
         self.rows: Amount = block
         self.ids: Amount = self.all_ids / blocks
         #: Distinct rows among the ids.

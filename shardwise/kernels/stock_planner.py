@@ -16,7 +16,7 @@ from shardwise.common.errors import InputError, NoPlanError
 from shardwise.estimators import torchrec as adapter
 from shardwise.kernels.bridge import placement_of
 from shardwise.kernels.synthetic import Tables
-from shardwise.planner.costing import cost_plan, overflow
+from shardwise.planner.costing import cost_plan, fault
 from shardwise.planner.planning import Job
 from shardwise.spec.layout import Placement
 from shardwise.spec.model import Model
@@ -49,14 +49,8 @@ def stock_plan(job: Job, time_limit: float | None) -> Plan:
         raise NoPlanError(f"TorchRec's planner found no plan. {cause}") from None
     reason = "time_limit" if time.monotonic() - started > limit_s else None
     plan = replace(cost_plan(job.model, job.cluster, placements, job.costs), stop_reason=reason)
-    notes = list(plan.notes)
-    if reason := overflow(plan):
-        notes.append(f"TorchRec's plan is estimated not to fit: {reason}.")
-    try:
-        plan.validate()
-    except InputError as error:
-        notes.append(f"TorchRec's plan is not safe to run: {error}")
-    return replace(plan, strategy="torchrec", notes=tuple(notes))
+    notes = [f"TorchRec's plan is {flaw}"] if (flaw := fault(plan)) else []
+    return replace(plan, strategy="torchrec", notes=(*plan.notes, *notes))
 
 
 def _search(job: Job, time_limit: float | None) -> list[Placement]:

@@ -3,8 +3,8 @@
 import itertools
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torchrec.distributed.planner import ParameterConstraints, Topology
@@ -111,7 +111,7 @@ def read_model(
         tables=tuple(tables),
         batch_size=batch_size,
         inference=any(table.collection.quantized for table, _ in found),
-        wire_dtype="fp16" if all(_halves_outputs(hints.sharder) for _, hints in found) else "fp32",
+        wire_dtype=_wire_dtype(hints.sharder for _, hints in found),
     )
     ruled = [
         table.replace(constraint=_constraint(table, hints, model, kind))
@@ -133,9 +133,14 @@ def _optimizer(sharder: Any) -> dict[str, Any]:
     return {} if optimizer is None else {"optimizer": getattr(optimizer, "value", optimizer)}
 
 
-def _halves_outputs(sharder: Any) -> bool:
-    codecs = (sharder.qcomm_codecs_registry or {}).values()
-    return bool(codecs) and all(each.forward.quantized_dtype != torch.float32 for each in codecs)
+def _wire_dtype(sharders: Iterable[Any]) -> Literal["fp32", "fp16", "bf16"]:
+    """The widest type that a codec sends. Mixed or narrower ones count as BF16, for its range."""
+    sent = set()
+    for sharder in sharders:
+        codecs = (sharder.qcomm_codecs_registry or {}).values()
+        ways = [way for each in codecs for way in (each.forward, each.backward)]
+        sent |= {way.quantized_dtype for way in ways} or {torch.float32}
+    return "fp32" if torch.float32 in sent else "fp16" if sent == {torch.float16} else "bf16"
 
 
 def _traffic(table: ModuleTable, given: ParameterConstraints, batch_size: int) -> dict[str, float]:

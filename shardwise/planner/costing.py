@@ -138,6 +138,17 @@ def overflow(plan: Plan) -> str | None:
     return None
 
 
+def fault(plan: Plan) -> str | None:
+    """Why a plan that came from elsewhere should not be run."""
+    if reason := overflow(plan):
+        return f"estimated not to fit: {reason}"
+    try:
+        plan.validate()
+    except InputError as error:
+        return f"not safe to run: {error}"
+    return None
+
+
 def refresh(plan: Plan) -> Plan:
     """A plan whose file was edited, with its figures worked out again. Others pass through."""
     if not plan.edited:

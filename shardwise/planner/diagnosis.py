@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardwise.common.errors import InputError, NoPlanError, some
+from shardwise.common.errors import NoPlanError, some
 from shardwise.common.units import TIB, format_bytes
-from shardwise.devices.cluster import MAX_WORLD_SIZE, Cluster
+from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
-from shardwise.estimators.cost import traits
-from shardwise.planner import enumerator
+from shardwise.planner.ladder import first_where, world_sizes
 from shardwise.planner.pooled import Pool
 from shardwise.planner.problem import HOST, MEMORY, Kind
 from shardwise.planner.search.solver import Result
@@ -18,59 +17,7 @@ from shardwise.spec.constraint import UNCONSTRAINED
 from shardwise.spec.model import Model
 from shardwise.spec.table import DataType, Table
 
-#: The most tables times ranks that are planned: a plan may list a shard for each pair.
-MAX_CELLS = 12_000_000
-
 Works = Callable[[Model, Cluster], bool]
-
-
-def check_input(model: Model, cluster: Cluster) -> None:
-    """Refuse what is too large to plan, or has no legal plan whatever the memory."""
-    if len(model.tables) * cluster.world_size > MAX_CELLS:
-        raise InputError(
-            f"{len(model.tables):,} tables on {cluster.world_size:,} ranks is past the limit of "
-            f"{MAX_CELLS:,} tables times ranks. Merge small tables, or plan for fewer ranks."
-        )
-    group_ranks: dict[str, set[int]] = {}
-    for table in model.tables:
-        constraint = model.constraint_of(table)
-        if constraint.ranks and max(constraint.ranks) >= cluster.world_size:
-            raise InputError(
-                f"table {table.name!r}: {rules.cite('ranks', table, model)} names rank "
-                f"{max(constraint.ranks)}, but the ranks are 0 to {cluster.world_size - 1}. "
-                "Correct the rule or the world size."
-            )
-        if constraint.group and constraint.ranks:
-            shared = group_ranks.setdefault(constraint.group, set(constraint.ranks))
-            shared.intersection_update(constraint.ranks)
-            if not shared:
-                raise _split_group(model, constraint.group)
-    for table in {(traits(t), t.constraint): t for t in reversed(model.tables)}.values():
-        if reasons := enumerator.obstacles(table, model, cluster):
-            raise NoPlanError(
-                f"no plan exists: table {table.name!r} has no legal layout on {cluster.kind}: "
-                f"{'; '.join(reasons)}. {_legal_remedy(table, model, cluster)}",
-                proven=True,
-            )
-
-
-def _split_group(model: Model, group: str) -> NoPlanError:
-    members = [table for table in model.tables if model.constraint_of(table).group == group]
-    pinned = [f"{t.name!r} has {t.constraint.rule('ranks')}" for t in members if t.constraint.ranks]
-    return NoPlanError(
-        f"no plan exists: the rule group={group} puts its tables on one rank, but no rank suits "
-        f"them all ({some(pinned)}). Widen their ranks, or split the group.",
-        proven=True,
-    )
-
-
-def _legal_remedy(table: Table, model: Model, cluster: Cluster) -> str:
-    free_model = model.replace(constraint=UNCONSTRAINED)
-    if not enumerator.obstacles(table.replace(constraint=UNCONSTRAINED), free_model, cluster):
-        return "Widen or drop its rules."
-    if table.dim % rules.WIDTH_STEP:
-        return f"Pad its dim to {table.dim + -table.dim % rules.WIDTH_STEP}."
-    return "Change its optimizer, data type or dim."
 
 
 def no_fit(model: Model, cluster: Cluster, pool: Pool, result: Result, works: Works) -> NoPlanError:
@@ -177,25 +124,6 @@ def _fewest_more_ranks(model: Model, cluster: Cluster, works: Works) -> Cluster 
         group = last.replace(count=last.count + world_size - cluster.world_size)
         return cluster.replace(groups=(*rest, group), ranks_per_host=min(world_size, per_host))
 
-    most = MAX_CELLS // len(model.tables)
-    sizes = [n for n in world_sizes(per_host) if cluster.world_size < n <= most]
+    sizes = [n for n in world_sizes(model, per_host) if n > cluster.world_size]
     found = first_where(sizes, lambda n: works(model, grown(n)))
     return grown(found) if found else None
-
-
-def world_sizes(ranks_per_host: int) -> list[int]:
-    """Part of one host, then whole hosts."""
-    return [*range(1, ranks_per_host), *range(ranks_per_host, MAX_WORLD_SIZE + 1, ranks_per_host)]
-
-
-def first_where(values: list[int], holds: Callable[[int], bool]) -> int | None:
-    """The first value for which `holds`, taking it to hold from there on. Early ones go first."""
-    low, high = -1, 0
-    while values and not holds(values[high]):
-        if high == len(values) - 1:
-            return None
-        low, high = high, min(2 * high + 1, len(values) - 1)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(values[middle]) else (middle, high)
-    return values[high] if values else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.estimators.collectives import transfer_ms
 from shardwise.estimators.memory import stored_bytes
-from shardwise.spec.layout import Placement, Sharding
+from shardwise.spec.layout import Placement, Sharding, block_rows
 from shardwise.spec.plan import Plan
 
 
@@ -42,7 +42,7 @@ def transfers(old: Placement, new: Placement) -> list[Transfer]:
     """The rectangles that `new` takes over from `old`. What stays put has source == target."""
     edges = list(accumulate(old.layout.widths, initial=0))
     span = len(old.ranks) // len(old.layout.widths)
-    block = -(-old.rows // span) if old.sharding.splits_rows else old.rows
+    block = block_rows(old.rows, span) if old.sharding.splits_rows else old.rows
     row_edges = [*range(0, old.rows, block), old.rows]
     found = []
     for target, (row, column), (rows, width) in new.shards:

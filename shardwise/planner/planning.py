@@ -12,6 +12,7 @@ from shardwise.estimators.cost import CostModel
 from shardwise.planner import diagnosis
 from shardwise.planner.baselines import baseline
 from shardwise.planner.budget import Budget
+from shardwise.planner.checks import check_input
 from shardwise.planner.costing import cost_plan, costs_for, overflow
 from shardwise.planner.pooled import Pool, Prices
 from shardwise.planner.problem import build, merge_phases
@@ -55,7 +56,7 @@ class Job:
 
     def solved(self, extra: Mapping[str, Layout] | None = None) -> tuple[Pool, Result]:
         """The best plan found, or a `NoPlanError` that says why there is none."""
-        diagnosis.check_input(self.model, self.cluster)
+        check_input(self.model, self.cluster)
         for pool, relaxed in self.problems(extra):
             result = solve(pool, relaxed, self.budget)
             if result.fits:
@@ -71,7 +72,7 @@ class Job:
 def fits(model: Model, cluster: Cluster, cost_model: str, budget: Budget) -> bool:
     """Whether some plan is found, however slow."""
     try:
-        diagnosis.check_input(model, cluster)
+        check_input(model, cluster)
     except ShardwiseError:
         return False
     job = Job(model, cluster, costs_for(cost_model, model, cluster), budget)
@@ -88,7 +89,7 @@ def best_plan(job: Job) -> Plan:
 
 
 def baseline_plan(job: Job, name: str) -> Plan:
-    diagnosis.check_input(job.model, job.cluster)
+    check_input(job.model, job.cluster)
     pool, _ = next(job.problems())
     plan = job.checked(baseline(pool.problem, name), name)
     if reason := overflow(plan):

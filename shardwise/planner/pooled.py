@@ -1,8 +1,8 @@
 """What an option must add to the load, wherever its strips go.
 
 The fullest rank carries at least any weighted mean of the ranks' loads. A *view* is one choice of
-weights: all ranks, by their speed; the rank, and the rank of each host, where the hottest row blocks
-pile up; and each set of ranks that a rule confines tables to.
+weights: all ranks, by their speed; the rank, and the rank of each host, where the hottest row
+blocks pile up; and each set of ranks that a rule confines tables to.
 """
 
 from typing import NamedTuple

@@ -44,7 +44,8 @@ class _Candidate:
 def replan(job: Job, old: Plan, move_budget: int | None, payback_steps: float | None) -> Plan:
     same_job = (old.model, old.cluster, old.cost_model) == (job.model, job.cluster, job.costs.name)
     new_terms = old.strategy == "replan" and (move_budget, payback_steps) != (None, None)
-    if same_job and old.stop_reason not in (None, "time_limit") and not new_terms:
+    searched = old.stop_reason not in (None, "time_limit") and not old.edited
+    if same_job and searched and not new_terms:
         return old
 
     kept = _still_legal(job, old)

@@ -13,13 +13,15 @@ from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
 from shardwise.estimators.estimator import Estimator
 from shardwise.planner.budget import Budget, Progress
-from shardwise.planner.diagnosis import MAX_CELLS, first_where, world_sizes
+from shardwise.planner.ladder import first_where, world_sizes
 from shardwise.planner.planning import Job, best_plan, fits
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
 
 #: Without a step time to meet, the curve doubles the fewest devices this many times.
 DOUBLINGS = 3
+#: The largest world size that is tried by default.
+MOST_RANKS = 1024
 
 
 class _Hosts(Record):
@@ -45,7 +47,7 @@ def size(
     device: Device | PathLike,
     *,
     step_ms: float | None = None,
-    max_world_size: int = 1024,
+    max_world_size: int = MOST_RANKS,
     global_batch_size: int | None = None,
     ranks_per_host: int | None = None,
     host_memory: int | str | None = None,
@@ -65,8 +67,7 @@ def size(
     per_host = device.ranks_per_host
     if ranks_per_host is not None:
         per_host = _Hosts.parse({"ranks_per_host": ranks_per_host}).ranks_per_host
-    most = min(max_world_size, MAX_CELLS // len(model.tables))
-    sizes = [n for n in world_sizes(per_host) if n <= most]
+    sizes = [n for n in world_sizes(model, per_host) if n <= max_world_size]
     points: dict[int, Point] = {}
 
     def setting(n: int) -> tuple[Model, Cluster]:
@@ -98,10 +99,10 @@ def size(
     if start:
         meets(sizes[start - 1])
     # The step need not shrink as ranks are added, so each doubling is looked at in turn.
-    powers = [1 << k for k in range(most.bit_length())]
+    powers = [1 << k for k in range(max_world_size.bit_length())]
     rungs = {n for n in sizes[start:] if n in powers or n / per_host in powers}
     met = None
-    for index, n in enumerate(sorted(rungs.union(sizes[start : start + 1]))):
+    for index, n in enumerate(sorted(rungs.union(sizes[start:][:1], sizes[start:][-1:]))):
         if met and index > DOUBLINGS:
             break
         if meets(n) and not met:

@@ -47,7 +47,7 @@ def profile(
     feeds = _feeds(model, features)
     capacity = min(max(TOTAL_CAPACITY // len(model.tables), MIN_CAPACITY), MAX_CAPACITY)
     sketches = {table.name: Sketch(table.rows, capacity) for table in model.tables}
-    bags: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    bags: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     samples = 0
 
     def select(names: Sequence[str]) -> list[str]:
@@ -60,7 +60,8 @@ def profile(
                     sketches[table.name].add(_as_rows(column.ids, table, raw_ids))
                 except ValueError as error:
                     raise InputError(f"{batch.place}, {feature}: {error}") from None
-                bags[table.name][values.key(str(feature))] += column.bags
+                each = table.bags_per_sample if batch.whole_samples else 1
+                bags[table.name][values.key(str(feature))] += column.bags * each
         samples += batch.samples
         if progress:
             progress(f"{samples:,} samples")
@@ -164,7 +165,7 @@ def _key(one: Any) -> int:
         return zlib.crc32(text) << 32 | zlib.crc32(text[::-1])
 
 
-def _measured(table: Table, sketch: Sketch, bags: Mapping[str, int]) -> Table:
+def _measured(table: Table, sketch: Sketch, bags: Mapping[str, float]) -> Table:
     return table.replace(
         pooling_factor=float(f"{sketch.total / sum(bags.values()):.5g}"),
         num_features=max(table.num_features, len(bags)),
@@ -173,7 +174,7 @@ def _measured(table: Table, sketch: Sketch, bags: Mapping[str, int]) -> Table:
 
 
 def _warn_of_gaps(
-    model: Model, seen: Mapping[str, Mapping[str, int]], sketches: Mapping[str, Sketch]
+    model: Model, seen: Mapping[str, Mapping[str, float]], sketches: Mapping[str, Sketch]
 ) -> None:
     tables = [table for table in model.tables if table.name in seen]
     gaps = {

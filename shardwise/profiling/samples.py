@@ -38,6 +38,8 @@ class Batch(NamedTuple):
     place: str
     samples: int
     columns: dict[str, Column]
+    #: A file's cell holds all of a sample's ids, in however many bags the model puts them.
+    whole_samples: bool = True
 
 
 #: Which of a source's features to read.
@@ -52,7 +54,8 @@ def read_batches(source: Any, select: Select, place: str = "the batch") -> Itera
     elif hasattr(source, "length_per_key"):
         features = source.to_dict()
         columns = {name: _jagged(features[name]) for name in select(list(features))}
-        yield Batch(place, max((column.bags for column in columns.values()), default=0), columns)
+        samples = max((column.bags for column in columns.values()), default=0)
+        yield Batch(place, samples, columns, whole_samples=False)
     elif hasattr(source, "itertuples"):
         for start in range(0, len(source), step := _PIECE_VALUES // 100):
             piece = source.iloc[start : start + step]

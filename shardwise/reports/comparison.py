@@ -47,6 +47,7 @@ def compare(
     are the default for `clusters`. `measure` also runs every plan on local ranks, and
     `max_rows` shortens the tables first, so that they fit. `time_limit` is each search's seconds.
     """
+    api.check_types(model=(model, Model))
     tell = progress or (lambda _: None)
     limits = _Limits.parse({"time_limit": time_limit, "max_rows": max_rows})
     names, plans = _strategy_names(strategies), plans or {}
@@ -93,11 +94,6 @@ class Comparison(Report):
     def plans(self) -> tuple[Plan | None, ...]:
         """The plan of each row of `frame`."""
         return tuple(entry.plan for entry in self._entries)
-
-    @property
-    def measured(self) -> bool:
-        """Whether any plan was timed."""
-        return any(entry.measured_ms is not None for entry in self._entries)
 
     @cached_property
     def _groups(self) -> dict[str, list[Entry]]:
@@ -222,6 +218,7 @@ def _notes(entries: Sequence[Entry]) -> list[str]:
     notes += dict.fromkeys(f"Not measured: {e.why_unmeasured}" for e in entries if e.why_unmeasured)
     if any(entry.measured_ms for entry in entries):
         notes.append("Measured steps are medians, from plans that took turns on local ranks.")
+        notes += wording.other_machine(next(e.cluster for e in entries if e.measured_ms))
     return notes
 
 

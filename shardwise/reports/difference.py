@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shardwise import api
 from shardwise.common.errors import ShardwiseError
 from shardwise.common.units import format_bytes
-from shardwise.planner.costing import overflow
+from shardwise.planner.costing import overflow, refresh
 from shardwise.planner.moves import Move, move_cost
 from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import Row, fullest
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 def diff(old: Plan, new: Plan) -> "Difference":
     """Compare two plans. `old` is costed under `new`'s traffic, where its shards still apply."""
+    api.check_types(old=(old, Plan), new=(new, Plan))
+    old, new = refresh(old), refresh(new)
     move = move_cost(old, new)
     if move.added or move.removed:
         note = "The plans hold different tables, so their steps do different work."

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass, replace
 
 from shardwise import api
-from shardwise.common.errors import InputError, NoPlanError, ShardwiseError
+from shardwise.common.errors import NoPlanError, ShardwiseError
 from shardwise.common.runtime import has_runtime, require_runtime
 from shardwise.devices.cluster import Cluster
 from shardwise.kernels.trials.scaling import cap_plan_rows
 from shardwise.planner.budget import Progress
-from shardwise.planner.costing import overflow
+from shardwise.planner.costing import fault
 from shardwise.reports.text import counted, one_line
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
@@ -63,7 +63,7 @@ def planned(
             raise  # Bad input, which no strategy would take.
         return Entry(strategy, cluster, reason=one_line(error))
     planning_s = time.perf_counter() - start
-    return Entry(strategy, cluster, plan, _fault(plan), planning_s)
+    return Entry(strategy, cluster, plan, fault(plan), planning_s)
 
 
 def saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
@@ -72,17 +72,7 @@ def saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
     except ShardwiseError as error:
         return Entry(name, plan.cluster, reason=one_line(error))
     plan = cap_plan_rows(plan, max_rows) if max_rows else plan
-    return Entry(name, plan.cluster, plan, _fault(plan))
-
-
-def _fault(plan: Plan) -> str | None:
-    if reason := overflow(plan):
-        return f"estimated not to fit: {reason}"
-    try:
-        plan.validate()
-    except InputError as error:
-        return f"not safe to run: {error}"
-    return None
+    return Entry(name, plan.cluster, plan, fault(plan))
 
 
 def measured(entries: list[Entry], tell: Progress) -> list[Entry]:

@@ -27,6 +27,7 @@ def explain(plan: Plan, table: str | None = None) -> Report:
 
     The report's `frame` has a row for each phase, or for each of the table's options.
     """
+    api.check_types(plan=(plan, Plan))
     plan = api.evaluate(plan, cost_model=plan.cost_model)  # On the same terms as the options.
     if table is None:
         return _Bottleneck(plan, tuple(binding(plan)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwise.common.errors import InputError, suggest
+from shardwise.planner.costing import refresh
 from shardwise.reports.document import Section
 from shardwise.reports.figures import Row, rank_rows, shard_rows, table_rows
 from shardwise.reports.plan import plan_sections
@@ -33,6 +34,10 @@ class PlanReport(Report):
         return page([], {self.plan.strategy: self.plan})
 
 
+def plan_report(plan: Plan) -> Report:
+    return PlanReport(refresh(plan))
+
+
 def plan_frame(plan: Plan, of: str) -> "pd.DataFrame":
     views = {
         "tables": table_rows,
@@ -41,4 +46,4 @@ def plan_frame(plan: Plan, of: str) -> "pd.DataFrame":
     }
     if of not in views:
         raise InputError(f"a plan has no frame of {of!r}. {suggest(str(of), views)}")
-    return to_frame(views[of](plan))
+    return to_frame(views[of](refresh(plan)))

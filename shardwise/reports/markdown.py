@@ -10,16 +10,16 @@ from shardwise.reports.text import printable
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+](?= )")
 
 
-def markdown(sections: Iterable[Section], level: int = 2) -> str:
-    return "\n\n".join(block for section in sections for block in _blocks(section, level)) + "\n"
+def markdown(sections: Iterable[Section]) -> str:
+    return "\n\n".join(block for section in sections for block in _blocks(section)) + "\n"
 
 
 def _escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def _blocks(section: Section, level: int) -> Iterator[str]:
-    yield f"{'#' * level} {_escape(section.title)}"
+def _blocks(section: Section) -> Iterator[str]:
+    yield f"## {_escape(section.title)}"
     if section.facts:
         yield "\n".join(f"- **{_escape(label)}:** {_escape(text)}" for label, text in section.facts)
     if section.grid:

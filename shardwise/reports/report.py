@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from shardwise.common import documents
 from shardwise.common.delimited import as_text, to_csv
-from shardwise.common.errors import InputError
-from shardwise.common.files import PathLike, check_writable, write_text
+from shardwise.common.files import PathLike, output_suffix, write_text
 from shardwise.reports.document import Section
 from shardwise.reports.figures import Row
 from shardwise.reports.markdown import markdown
@@ -31,7 +29,7 @@ class Report(ABC):
 
     @abstractmethod
     def sections(self, everything: bool = False) -> list[Section]:
-        """What people read. Long lists are cut, unless `everything`."""
+        """What people read. Long lists are cut, unless `everything`. Internal."""
 
     @abstractmethod
     def _rows(self) -> list[Row]:
@@ -85,13 +83,7 @@ class Report(ABC):
 
 
 def check_output(path: PathLike) -> str:
-    """The suffix of a report's file. Call it before long work, to refuse a bad name at once."""
-    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
-        raise InputError(
-            f"cannot tell which format to write {path} in. End its name in {', '.join(SUFFIXES)}."
-        )
-    check_writable(path)
-    return suffix
+    return output_suffix(path, SUFFIXES)
 
 
 def to_frame(rows: Sequence[Row], columns: Sequence[str] = ()) -> "pd.DataFrame":

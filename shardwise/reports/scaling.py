@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise import api
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike
 from shardwise.devices.catalogue import load_device
@@ -35,6 +36,7 @@ def size(
     `options` are `max_world_size` and the keywords of `Cluster.of`. Tables are offloaded only if
     `host_memory` is among them.
     """
+    api.check_types(model=(model, Model))
     listed = [devices] if isinstance(devices, Device | str | os.PathLike) else devices
     loaded = list(dict.fromkeys(map(load_device, listed)))
     if not loaded or len({device.name for device in loaded}) < len(loaded):
@@ -120,8 +122,6 @@ class Scaling(Report):
         return Section("Fewest that meet the goal (estimated)", grid=grid)
 
     def _shortfall(self, result: sizing.Sizing) -> str:
-        if not result.curve:
-            return "no world size was left to try"
         text = f"none up to {result.curve[-1].world_size:,} ranks"
         if plans := [point.plan for point in result.curve if point.plan]:
             best = min(plans, key=lambda plan: plan.step_ms)

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shardwise.reports import wording
 from shardwise.reports.document import Grid, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.report import Report
@@ -48,6 +49,7 @@ class RunReport(Report):
             f"Measured: the median and the fastest of {counted(len(whole.steps_ms), 'step')}, each "
             f"as its slowest rank took it. Estimated: {ran.cluster.provenance()}."
         ]
+        sentences += wording.other_machine(ran.cluster)
         if ran.cluster.kind is not self.plan.cluster.kind:
             sentences.append(
                 f"The plan is for {self.plan.cluster.describe()}, which this machine lacks. Its "

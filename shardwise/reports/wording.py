@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from shardwise.common.units import format_bytes
-from shardwise.devices.device import Device
+from shardwise.devices.cluster import Cluster
+from shardwise.devices.detect import this_cpu
+from shardwise.devices.device import Device, DeviceKind
 from shardwise.reports import figures
 from shardwise.reports.document import Bar, Cell
 from shardwise.reports.text import counted, figure, rank_ranges
@@ -116,4 +118,15 @@ def scaling_cells(plan: Plan, longest_ms: float) -> list[Cell]:
         figure(figures.samples_per_s(plan) / 1e6),
         format_bytes(figures.fullest(plan).memory_bytes),
         format_bytes(host_bytes) if host_bytes else "-",
+    ]
+
+
+def other_machine(cluster: Cluster) -> list[str]:
+    """A caution, if `cluster` was measured here but describes a CPU with other cores."""
+    device, here = cluster.devices[0], this_cpu()
+    if device.kind is not DeviceKind.CPU or device.cores in (None, here.cores):
+        return []
+    return [
+        f"Plans and estimates are for a host of {device.cores} cores, and this one has "
+        f"{here.cores}. To plan for this one, leave out --device, or run `shardwise calibrate`."
     ]

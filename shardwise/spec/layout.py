@@ -72,11 +72,16 @@ class Layout:
     cache_fraction: float | None = None
 
 
+def block_rows(rows: int, blocks: int) -> int:
+    """The height of a row block. TorchRec routes ids by it, so only the last ones are shorter."""
+    return -(-rows // blocks)
+
+
 def row_blocks(rows: int, sharding: Sharding, span: int) -> list[tuple[int, int]]:
     """The first row and the row count of each of a strip's `span` shards."""
     if not sharding.splits_rows:
         return [(0, rows)] * span
-    block = -(-rows // span)
+    block = block_rows(rows, span)
     return [(min(i * block, rows), max(0, min(block, rows - i * block))) for i in range(span)]
 
 

@@ -9,10 +9,11 @@ from pydantic import Field
 from shardwise.common import documents, values
 from shardwise.common.documents import Document
 from shardwise.common.errors import InputError, suggest
-from shardwise.common.files import PathLike, read_text, write_text
+from shardwise.common.files import PathLike, output_suffix, read_text, write_text
 from shardwise.common.schema import Location, Record, UnknownKeyError, Where, dotted
 from shardwise.spec import columns, tabular
 from shardwise.spec.columns import Entry
+from shardwise.spec.constraint import Constraint
 from shardwise.spec.model import MAX_TABLES, Model
 from shardwise.spec.table import DataType, Table
 
@@ -48,6 +49,10 @@ def load_model(
     """
     given = {"batch_size": batch_size, "optimizer": optimizer, **fields}
     given = {name: value for name, value in given.items() if value is not None}
+    if isinstance(rules := given.get("constraint"), dict | Constraint):
+        # As keys of their own, the rules replace those of the file one by one.
+        del given["constraint"]
+        given = {name: rule for name, rule in dict(rules).items() if rule} | given
     if hasattr(source, "itertuples"):
         return _build(tabular.frame_entries(source), {}, given, lambda _: "the DataFrame")
     path = _locate(source)
@@ -69,8 +74,12 @@ def file_data(model: Model) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **model.to_data()}
 
 
+def check_model_output(path: PathLike) -> str:
+    return output_suffix(path, (".yaml", ".yml", ".json", ".csv"))
+
+
 def save_model(model: Model, path: PathLike) -> None:
-    if Path(path).suffix.lower() == ".csv":
+    if check_model_output(path) == ".csv":
         write_text(path, tabular.tables_to_csv(model.tables))
     else:
         documents.write_document(path, file_data(model))
@@ -162,8 +171,9 @@ def _tables(entries: Iterable[Entry], shared: dict[str, Any]) -> list[Table]:
     tables: list[Table] = []
     places: dict[str, Where] = {}
     for (fields, where), count in _counted(entries):
-        if type(fields.get("name")) is int:
-            fields["name"] = str(fields["name"])
+        for key in ("name", "group"):
+            if type(number := fields.get(key, "")) in (int, float) and number % 1 == 0:
+                fields[key] = str(int(number))
         table = Table.parse({**fields, **shared}, where)
         for name in [f"{table.name}{i}" for i in range(count)] if count else [table.name]:
             if name in places:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardwise.common.errors import InputError, some
 from shardwise.spec.model import Model
-from shardwise.spec.table import Optimizer
+from shardwise.spec.table import Optimizer, Table
 
 _PLAIN = "torchrec.modules.embedding_modules"
 _QUANTIZED = "torchrec.quant.embedding_modules"
@@ -38,7 +38,6 @@ class BackwardOptimizer(NamedTuple):
     """What `apply_optimizer_in_backward` left on a parameter."""
 
     kind: Optimizer
-    optimizer_class: type
     #: A copy.
     kwargs: dict[str, Any]
 
@@ -145,7 +144,7 @@ def optimizer_of(parameter: Any, table_name: str) -> BackwardOptimizer | None:
             f"table {table_name!r} trains with {cls.__module__}.{cls.__name__}, which Shardwise "
             f"does not plan for. Use torch's or TorchRec's {some(_OPTIMIZERS)}."
         )
-    return BackwardOptimizer(_OPTIMIZERS[cls.__name__], cls, dict(parameter._optimizer_kwargs[0]))
+    return BackwardOptimizer(_OPTIMIZERS[cls.__name__], dict(parameter._optimizer_kwargs[0]))
 
 
 def dense_parameters(module: Any) -> int:
@@ -185,13 +184,17 @@ def match_tables(module: Any, model: Model) -> dict[str, ModuleTable]:
             "Rename them to match, or plan for Model.from_module(module)."
         )
     for name, table in matched.items():
-        planned, config = model.by_name[name], table.config
-        if (planned.rows, planned.dim) != (config.num_embeddings, config.embedding_dim):
-            raise InputError(
-                f"table {name!r} is {config.num_embeddings:,} x {config.embedding_dim} in the "
-                f"module, but {planned.rows:,} x {planned.dim} in the plan. Plan again."
-            )
+        check_shape(model.by_name[name], table.config.num_embeddings, table.config.embedding_dim)
     return matched
+
+
+def check_shape(planned: Table, rows: int, dim: int) -> None:
+    """`rows` and `dim` are the module's."""
+    if (planned.rows, planned.dim) != (rows, dim):
+        raise InputError(
+            f"table {planned.name!r} is {rows:,} x {dim} in the module, but "
+            f"{planned.rows:,} x {planned.dim} in the plan. Plan again."
+        )
 
 
 def _name_by_path(table: ModuleTable, model: Model) -> str | None:

@@ -118,9 +118,9 @@ class Plan:
 
     def report(self) -> "Report":
         """What `shardwise show` gives: print it, or save it as HTML, Markdown or CSV."""
-        from shardwise.reports.export import PlanReport
+        from shardwise.reports.export import plan_report
 
-        return PlanReport(self)
+        return plan_report(self)
 
     def _repr_html_(self) -> str:
         """For notebooks."""

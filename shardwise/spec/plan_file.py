@@ -19,7 +19,7 @@ from shardwise.common.files import PathLike, read_text
 from shardwise.common.schema import Record
 from shardwise.common.units import GIB
 from shardwise.devices.cluster import Cluster
-from shardwise.spec.layout import Kernel, Layout, Placement, Sharding, row_blocks
+from shardwise.spec.layout import Kernel, Layout, Placement, Sharding, block_rows, row_blocks
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan, RankLoad
 
@@ -219,5 +219,5 @@ def _bad_blocks(sharding: Sharding, strip: list[Any], rows: int) -> InputError:
         end += height
     return InputError(
         "its row blocks are uneven, and TorchRec silently trains wrongly on such blocks. Give "
-        f"each shard {-(-rows // len(strip)):,} rows, and the last what is left."
+        f"each shard {block_rows(rows, len(strip)):,} rows, and the last what is left."
     )

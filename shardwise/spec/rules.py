@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.spec.constraint import Constraint
-from shardwise.spec.layout import Kernel, Layout, Placement, Sharding
+from shardwise.spec.layout import Kernel, Layout, Placement, Sharding, block_rows
 from shardwise.spec.model import Model
 from shardwise.spec.table import DataType, Optimizer, Pooling, Table
 
@@ -43,7 +43,7 @@ def as_kind(cluster: Cluster, kind: DeviceKind) -> Cluster:
 
 def has_empty_shard(table: Table, sharding: Sharding, cluster: Cluster) -> bool:
     span = sharding.span(cluster)
-    return sharding.splits_rows and -(-table.rows // span) * (span - 1) >= table.rows
+    return sharding.splits_rows and block_rows(table.rows, span) * (span - 1) >= table.rows
 
 
 def changes_arithmetic(table: Table, layout: Layout, model: Model) -> bool:

@@ -41,6 +41,7 @@ def test_what_is_not_given_is_taken_and_said(capsys):
         ({"dtype": "fp8"}, "^--dtype: "),
         ({"sharding": "rows"}, "^--sharding: "),
         ({"world_size": "many"}, "^--world-size: 'many' is not a number"),
+        ({"ranks_per_host": "abc"}, "^--ranks-per-host: "),
         ({"host_memory": "-1GiB"}, "^--host-memory: .* too small"),
         ({"cluster": "c.yaml"}, "--cluster and --device both"),
         ({"device": None, "cluster": SAMPLES / "cluster-v1.yaml", "reserve": "2"}, "^--reserve: "),
@@ -74,4 +75,31 @@ def test_profile(capsys):
     assert (table.pooling_factor, table.frequency) == (2.5, ((1, 0.6), (3, 1.0)))
     assert run(command) == 0
     assert capsys.readouterr().out == Path("out.yaml").read_text()
-    assert [run([*command, "-o", name]) for name in ("s.csv", "gone/out.yaml")] == [2, 2]
+    assert [run([*command, "-o", name]) for name in ("s.csv", "m.csv", "m.tsv", "a/b.yaml")] == [
+        2
+    ] * 4
+
+
+def test_a_replan_keeps_what_no_flag_changes():
+    Path("m.csv").write_text("name,rows,dim,pooling_factor\nitem,1000,8,2\n")
+    first = "--device h100 --world-size 2 --ranks-per-host 1 --reserve 0.3 --inference --dtype int8"
+    assert run(f"plan m.csv --batch-size 8 {first} -o old.json".split()) == 0
+    for flags, device, ranks in (("--world-size 4", "h100", 4), ("--device h200", "h200", 2)):
+        assert run(f"plan m.csv --from old.json {flags} -o new.json".split()) == 0
+        new = sw.Plan.load("new.json")
+        assert new.model == sw.Plan.load("old.json").model
+        assert new.cluster == sw.Cluster.of(device, ranks, ranks_per_host=1, reserve=0.3)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: sw.diff("a.json", "b.json"),
+        lambda: sw.explain("a.json"),
+        lambda: sw.size("m.csv", "h100"),
+        lambda: sw.compare("m.csv", sw.Cluster.of("h100", 2)),
+    ],
+)
+def test_a_path_in_place_of_a_model_or_a_plan_is_explained(call):
+    with pytest.raises(sw.InputError, match=r"is a str\. Pass what"):
+        call()

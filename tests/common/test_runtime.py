@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,3 +41,14 @@ def test_an_fbgemm_that_does_not_load_is_explained(monkeypatch, installed, messa
     monkeypatch.setattr(runtime, "import_module", import_module)
     monkeypatch.setattr(runtime, "_installed", installed.get)
     assert message in failure()
+
+
+def test_without_torch_the_package_lists_what_loads_and_explains_the_rest():
+    code = (
+        "import sys; sys.modules['torch'] = None\n"
+        "from shardwise import *\n"
+        "assert 'plan' in globals() and 'shard' not in globals()\n"
+        "from shardwise import shard"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert "shardwise.shard needs torch" in done.stderr

@@ -2,7 +2,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.common.units import GIB
-from shardwise.devices.catalogue import catalogue, load_device, save_device
+from shardwise.devices.catalogue import catalogue, load_device
 from tests.spec.sample import SAMPLES
 
 
@@ -70,7 +70,7 @@ def test_version_1_of_device_and_cluster_files_still_loads():
 @pytest.mark.parametrize("suffix", ["yaml", "json"])
 def test_a_saved_device_loads_the_same(tmp_path, suffix):
     for device in [*catalogue().values(), load_device(SAMPLES / "device-v1.yaml")]:
-        save_device(device, tmp_path / f"d.{suffix}")
+        device.save(tmp_path / f"d.{suffix}")
         assert load_device(tmp_path / f"d.{suffix}") == device
 
 

@@ -182,9 +182,7 @@ def test_shared_costs_in_a_mixed_cluster_are_the_slowest_devices():
 
 
 def calibrated(**coefficients):
-    fit = Calibration(
-        backend="b", hardware="h", coefficients=coefficients, median_error=0, p90_error=0
-    )
+    fit = Calibration(backend="b", hardware="h", coefficients=coefficients, median_error=0)
     return catalogue()["h100"].replace(calibration=fit)
 
 

@@ -20,7 +20,9 @@ from shardwise.estimators.collectives import collective
 from shardwise.estimators.fitting import kernel_terms
 from shardwise.estimators.kinds import coefficients
 from shardwise.estimators.work import COLLECTIVES, price_ns
-from shardwise.kernels.trials import calibration, lookups
+from shardwise.kernels.trials import lookups
+from shardwise.kernels.trials import rig as rig_module
+from shardwise.kernels.trials.fit import fitted_device
 from shardwise.kernels.trials.sampling import Rig, Samples, kernel_cases
 from shardwise.planner.random_plans import random_plan
 from shardwise.spec.layout import Kernel
@@ -31,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The calibration is off by")
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    monkeypatch.setattr(calibration, "_CPU_CASES", (2**20, 1 / 16))
+    monkeypatch.setattr(rig_module, "_CPU_CASES", (2**20, 1 / 16))
 
 
 def test_the_command_writes_a_device_that_plans_and_says_it_was_calibrated(
@@ -52,7 +54,7 @@ def test_without_fbgemm_plain_torch_is_timed_and_the_device_says_so(small_cases,
     def missing(purpose):
         raise sw.ShardwiseError("FBGEMM is not installed.")
 
-    monkeypatch.setattr(calibration, "require_runtime", missing)
+    monkeypatch.setattr(rig_module, "require_runtime", missing)
     news = []
     device = sw.calibrate("cpu", seconds=1, progress=news.append)
     assert "plain torch" in device.provenance()
@@ -80,7 +82,7 @@ def test_the_plain_kernel_does_the_work_of_fbgemms(optimizer):
 def test_a_fit_recovers_a_machine_whose_coefficients_are_known(name, hosts):
     rng, base = np.random.default_rng(0), load_device(name)
     true = {key: value * rng.uniform(1, 2.5) for key, value in coefficients(base, 2).items()}
-    fit = Calibration(backend="", hardware="", coefficients=true, median_error=0, p90_error=0)
+    fit = Calibration(backend="", hardware="", coefficients=true, median_error=0)
     machine = sw.Cluster.of(base.replace(calibration=fit), 2 * hosts, ranks_per_host=2)
     rig = Rig(sw.Cluster.of(base, 2 * hosts, ranks_per_host=2), "fbgemm", None, 2**29, 1)
     cases = itertools.islice(kernel_cases(rig, rng), 200)
@@ -94,7 +96,7 @@ def test_a_fit_recovers_a_machine_whose_coefficients_are_known(name, hosts):
     )
     for plan in plans:
         plan.validate()
-    errors = calibration.fitted_device(rig, samples).calibration.errors
+    errors = fitted_device(rig, samples).calibration.errors
     assert max(median for median, _ in errors.values()) < 0.05, errors
 
 

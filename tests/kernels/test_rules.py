@@ -11,8 +11,8 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 
 import shardwise as sw
+from shardwise.estimators.torchrec import OPTIMIZER_CLASSES
 from shardwise.kernels.bridge import parameter_sharding, placement_of, to_torchrec
-from shardwise.kernels.sharding.table_optimizer import TORCH_CLASSES
 from shardwise.kernels.synthetic import Tables, draw_batch
 from shardwise.spec import rules
 from tests.kernels.plans import plan_of
@@ -46,7 +46,7 @@ MENDED = {
 def stock_matches(plan):
     torch.manual_seed(0)
     whole, tables = Tables(plan.model, "cpu"), Tables(plan.model)
-    optimizer = TORCH_CLASSES[plan.model.optimizer_of(plan.model.tables[0])]
+    optimizer = OPTIMIZER_CLASSES[plan.model.optimizer_of(plan.model.tables[0])]
     _apply_optimizer_in_backward(optimizer, tables.parameters(), {"lr": 0.1})
     stock = DistributedModelParallel(tables, plan=to_torchrec(plan, tables, "cpu"))
     stock.load_state_dict(whole.state_dict())

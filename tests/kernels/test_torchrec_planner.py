@@ -9,6 +9,7 @@ import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import fbgemm_qcomm_codec as qcomm
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import ParameterConstraints, Topology
@@ -181,11 +182,21 @@ def _one_line_switch():
     ours, theirs = sharded(batch).wait(), whole(batch)
     for key in keys:
         torch.testing.assert_close(ours[key], theirs[key])
-    with pytest.raises(sw.NoPlanError):
+    with pytest.raises(sw.NoPlanError) as refusal:
         planner(topology=Topology(2, "cpu", ddr_cap=1000)).collective_plan(bags(), sharders)
+    assert refusal.value.proven
     return str(plan)
 
 
 def test_collective_plan_gives_every_rank_one_plan_that_runs_or_one_error():
     first, second = on_ranks(_one_line_switch, 2)
     assert first == second
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16"])
+def test_a_sharders_codec_is_the_plans_wire_type(name):
+    config = qcomm.QCommsConfig(qcomm.CommType(name), qcomm.CommType(name))
+    codecs = qcomm.get_qcomm_codecs_registry(config)
+    ours = planner()
+    ours.plan(bags(), [EmbeddingBagCollectionSharder(qcomm_codecs_registry=codecs)])
+    assert ours.last_plan.model.wire_dtype == name

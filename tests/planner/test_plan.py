@@ -180,7 +180,7 @@ def test_a_rule_that_costs_time_is_named_as_binding():
     [
         ({"strategy": "rowwise"}, "Did you mean 'row_wise'"),
         ({"cost_model": "torchrek"}, "Did you mean 'torchrec'"),
-        ({"time_limit": float("nan")}, "seconds above 0"),
+        ({"time_limit": float("nan")}, "time_limit: nan is not"),
         ({"move_budget": "1GiB"}, "needs a plan to move from"),
         ({"previous": "plan.json"}, "previous is a str"),
     ],

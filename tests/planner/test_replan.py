@@ -1,5 +1,7 @@
 """Replanning, and the bytes that a change of plan moves."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,17 @@ def test_the_command_takes_its_settings_from_the_old_plan(
     assert (new.cluster, new.model.batch_size, new.model.optimizer) == (CLUSTER, 4096, "sgd")
     assert 0 < move_cost(old, new).total_bytes <= 2**30
     assert "moved" in capsys.readouterr().out.lower()
+
+
+def test_an_edited_plan_is_costed_again_wherever_it_goes(old):
+    data = json.loads(old.to_json())
+    for placement in data["tables"]:
+        if placement["sharding"] == "table_wise":
+            placement["shards"][0]["rank"] = 0
+    edited = sw.Plan.from_json(json.dumps(data))
+    true_ms = sw.evaluate(edited).step_ms
+    assert true_ms > 2 * old.step_ms
+    assert edited.frame("ranks")["busy_ms"].max() == pytest.approx(true_ms)
+    assert "optimal" not in str(edited.report())
+    replanned = sw.plan(old.model, CLUSTER, previous=edited)
+    assert sw.evaluate(replanned).step_ms < 0.6 * true_ms

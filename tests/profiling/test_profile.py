@@ -159,3 +159,9 @@ def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(sw.ShardwiseError, match="pip install pyarrow"):
         sw.profile(model_of(a=10), tmp_path / "s.parquet")
+
+
+def test_a_files_row_is_one_sample_however_many_bags_that_has():
+    model = sw.Model(tables=[sw.Table(name="a", rows=10, dim=8, bags_per_sample=4)], batch_size=2)
+    assert sw.profile(model, pd.DataFrame({"a": BAGS["a"]})).tables[0].ids_per_sample == 2
+    assert sw.profile(model, jagged(BAGS)).tables[0].pooling_factor == 2

@@ -67,3 +67,9 @@ def test_bad_flags(flags, message, size):
     status, out, err = size(flags)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_the_largest_size_is_tried_though_it_is_no_power_of_two():
+    on_three = sw.plan(ONE_TABLE.replace(batch_size=20_000), sw.Cluster.of("h100", 3))
+    goal = {"step_ms": on_three.step_ms * 1.02, "global_batch_size": 60_000, "max_world_size": 3}
+    assert sw.size(ONE_TABLE, "h100", **goal).fewest["h100"].cluster.world_size == 3

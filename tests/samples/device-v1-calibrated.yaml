@@ -100,7 +100,6 @@ calibration:
     shard_copy_byte_ns: 0.285
     step_ns: 1510000.0
   median_error: 0.078
-  p90_error: 0.236
   errors:
     kernels: [0.119, 0.364]
     collectives: [0.169, 0.51]

@@ -19,4 +19,3 @@ calibration:
   hardware: no real machine
   coefficients: {}
   median_error: 0.08
-  p90_error: 0.2

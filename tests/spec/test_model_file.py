@@ -291,3 +291,15 @@ def test_loading_imports_neither_torch_nor_pandas():
         "sys.exit(bool({'torch', 'pandas'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_a_constraint_argument_replaces_the_files_rule(tmp_path):
+    sw.Model(tables=CLEAN, batch_size=8, sharding="row_wise", min_width=8).save(tmp_path / "m.yaml")
+    model = sw.load_model(tmp_path / "m.yaml", constraint=sw.Constraint(sharding="table_wise"))
+    assert model.constraint == sw.Constraint(sharding="table_wise", min_width=8)
+
+
+def test_a_dataframes_groups_may_be_numbers():
+    frame = pd.DataFrame({"name": ["a", "b"], "rows": 9, "dim": 8, "group": [7, None]})
+    tables = sw.load_model(frame, batch_size=8).tables
+    assert [table.constraint.group for table in tables] == ["7", None]

@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.common.errors import InputError, ShardwiseError
+from shardwise.devices.detect import usable_cores
 
 Result = TypeVar("Result")
 
@@ -92,13 +93,6 @@ def rank_device(group: Any = None) -> torch.device:
     if "nccl" in dist.get_backend(group):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
-
-
-def host_cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _backend(device_type: str, index: int) -> str:
@@ -240,7 +234,7 @@ def _enter_group(job: _Job, rank: int) -> None:
         GLOO_SOCKET_IFNAME=loopback,
         NCCL_SOCKET_IFNAME=loopback,
     )
-    torch.set_num_threads(max(1, host_cores() // job.world_size))
+    torch.set_num_threads(max(1, usable_cores() // job.world_size))
     dist.init_process_group(
         _backend(job.device_type, rank),
         store=dist.FileStore(str(Path(job.folder, "store")), job.world_size),

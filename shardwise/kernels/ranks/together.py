@@ -26,14 +26,16 @@ def together(step: Callable[[], T], group: dist.ProcessGroup) -> T:
     try:
         result = step()
     except ShardwiseError as error:
-        failure = (type(error), str(error))
+        failure = (type(error), str(error), vars(error))
     except Exception as error:
-        cause, failure = error, (ShardwiseError, f"{type(error).__name__}: {error}")
+        cause, failure = error, (ShardwiseError, f"{type(error).__name__}: {error}", {})
     failures = share(failure, group)
     if first := next(filter(None, failures), None):
-        kind, message = first
+        kind, message, details = first
         ranks = [str(rank) for rank, other in enumerate(failures) if other == first]
         if len(ranks) < len(failures):
             message = f"on rank {some(ranks)}: {message}"
-        raise kind(message) from cause
+        failed = kind(message)
+        vars(failed).update(details)
+        raise failed from cause
     return result

@@ -18,7 +18,7 @@ from shardwise.kernels.sharding.table_optimizer import TableOptimizer
 from shardwise.spec import rules
 from shardwise.spec.layout import Placement, Sharding
 from shardwise.spec.model import Model
-from shardwise.spec.modules import Collection, ModuleTable, match_tables
+from shardwise.spec.modules import Collection, ModuleTable, check_shape, match_tables
 from shardwise.spec.plan import Plan
 
 #: Options that `shard` passes to every table, also to one that has its own optimizer.
@@ -142,12 +142,7 @@ def check_plan(plan: Plan, blueprints: Mapping[str, Blueprint], device_type: str
     differing = []
     for planned, placement in zip(plan.model.tables, plan.tables, strict=True):
         blueprint = tables[planned.name]
-        shape = (blueprint.facts["rows"], blueprint.facts["dim"])
-        if shape != (planned.rows, planned.dim):
-            raise InputError(
-                f"table {planned.name!r} is {shape[0]:,} x {shape[1]} in the module, but "
-                f"{planned.rows:,} x {planned.dim} in the plan. Plan again."
-            )
+        check_shape(planned, blueprint.facts["rows"], blueprint.facts["dim"])
         real = planned.replace(**blueprint.facts)
         layout = on_device(placement, device_type).layout
         constraint = plan.model.constraint_of(planned).replace(kernel=None, cache_fraction=None)

@@ -17,10 +17,9 @@ from torchrec import DataType, KeyedJaggedTensor
 from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, data_type_to_sparse_type
 
 from shardwise.common.errors import InputError, some
+from shardwise.estimators.memory import SCALE_BIAS_BYTES
 from shardwise.kernels.sharding.collection import MendedCollection, ShardedPooled, ShardedSequence
 
-#: Published (FBGEMM): a quantized row starts with a 16-bit scale and a 16-bit bias.
-_HEADER_BYTES = 4
 #: Values quantized at a time, so that no table is ever whole in FP32.
 _CHUNK_VALUES = 2**22
 
@@ -101,7 +100,7 @@ class _Quantized(MendedCollection):
     def _fill_shard(self, shard: Any, stored: torch.Tensor, state: Mapping[str, Any]) -> None:
         config = self.blueprint.tables[shard.name].config
         bits = DATA_TYPE_NUM_BITS[config.data_type]
-        header = _HEADER_BYTES if bits <= 8 else 0
+        header = SCALE_BIAS_BYTES if bits <= 8 else 0
         top, left = shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0)
         first, width = left * bits // 8, shard.local_cols * bits // 8
         step = max(1, _CHUNK_VALUES // config.embedding_dim)
@@ -138,4 +137,4 @@ def _encoded(state: Mapping[str, Any], key: str, rows: slice, config: Any) -> to
     if bits > 8:
         return values.to(torch.float32 if bits == 32 else torch.float16).view(torch.uint8)
     quantized = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(values, bits)
-    return quantized.roll(_HEADER_BYTES, dims=1)
+    return quantized.roll(SCALE_BIAS_BYTES, dims=1)

@@ -141,11 +141,9 @@ class ShardedModel(DistributedModelParallel):
         _require_plan(plan)
         return _checked(plan, self.blueprints, self.device)
 
-    def build(self, path: str, plan: Plan, fill: bool = False) -> MendedCollection:
-        """The collection at `path` under `plan`, not yet installed. `fill` initialises it."""
+    def build(self, path: str, plan: Plan) -> MendedCollection:
+        """The collection at `path` under `plan`, neither initialised nor installed."""
         built = build_collection(self.blueprints[path], plan, self._env, self.device, path)
-        if fill:
-            built.fill({})
         return built.train(self.collections[path].training)
 
     def install(self, collections: Mapping[str, MendedCollection], plan: Plan) -> None:

@@ -14,20 +14,14 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from torchrec.optim import RowWiseAdagrad
 
 from shardwise.common.errors import InputError, suggest
+from shardwise.estimators.torchrec import OPTIMIZER_CLASSES
 from shardwise.spec.table import Optimizer
 
 #: Published: FBGEMM's default.
 DEFAULT_LR = 0.01
 
-TORCH_CLASSES = {
-    Optimizer.SGD: torch.optim.SGD,
-    Optimizer.ADAGRAD: torch.optim.Adagrad,
-    Optimizer.ROWWISE_ADAGRAD: RowWiseAdagrad,
-    Optimizer.ADAM: torch.optim.Adam,
-}
 _FUSED_TYPES = {
     Optimizer.SGD: EmbOptimType.EXACT_SGD,
     Optimizer.ADAGRAD: EmbOptimType.EXACT_ADAGRAD,
@@ -93,7 +87,7 @@ class TableOptimizer:
 
     def fused_params(self) -> dict[str, Any]:
         """The keywords of FBGEMM's kernel."""
-        options = _defaults(TORCH_CLASSES[self.kind]) | self.torch_options
+        options = _defaults(OPTIMIZER_CLASSES[self.kind]) | self.torch_options
         params = {
             "optimizer": _FUSED_TYPES[self.kind],
             "learning_rate": self.lr,
@@ -107,13 +101,13 @@ class TableOptimizer:
 
     def on(self, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
         """The same update by torch.optim."""
-        return TORCH_CLASSES[self.kind](parameters, lr=self.lr, **self.torch_options)
+        return OPTIMIZER_CLASSES[self.kind](parameters, lr=self.lr, **self.torch_options)
 
 
 def table_optimizer(kind: Optimizer, given: Mapping[str, Any]) -> TableOptimizer:
     """Sort the keywords `given`, which may use torch's names or FBGEMM's."""
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT}
-    known = _defaults(TORCH_CLASSES[kind])
+    known = _defaults(OPTIMIZER_CLASSES[kind])
     lr = options.pop("lr", options.pop("learning_rate", None))
     if lr is not None and not (isinstance(lr, int | float | torch.Tensor) and lr >= 0):
         raise InputError(f"a learning rate must be a number of 0 or more, not {lr!r}.")

@@ -14,9 +14,9 @@ from torch.ao.quantization import PlaceholderObserver
 from torchrec.modules.embedding_configs import QuantConfig
 from torchrec.quant import embedding_modules as quant
 
+from shardwise.estimators.torchrec import OPTIMIZER_CLASSES
 from shardwise.kernels.ranks.launch import rank_device
 from shardwise.kernels.sharding.sharder import shard
-from shardwise.kernels.sharding.table_optimizer import TORCH_CLASSES
 from shardwise.kernels.state.collect import full_state_dict, full_table_state
 from shardwise.kernels.synthetic import Tables, draw_batch, table_of
 from shardwise.spec import rules
@@ -125,7 +125,7 @@ class _Trainer:
         self._columns = [slice(*pair) for pair in itertools.pairwise(edges)]
         self._strips = [weight.detach()[:, columns] for columns in self._columns]
         options = {"lr": _OPTIONS["lr"]} if kind is Optimizer.SGD else _OPTIONS
-        self._optimizer = TORCH_CLASSES[kind](self._strips, **options)
+        self._optimizer = OPTIMIZER_CLASSES[kind](self._strips, **options)
 
     @torch.no_grad()
     def step(self) -> None:

@@ -10,6 +10,7 @@ from shardwise.common.errors import InputError
 from shardwise.common.units import MIB, format_bytes
 from shardwise.devices.detect import this_cpu
 from shardwise.devices.device import DeviceKind
+from shardwise.estimators.memory import row_bytes
 from shardwise.kernels.ranks.launch import under_torchrun
 from shardwise.kernels.trials.scaling import max_rows_within
 from shardwise.spec.plan import Plan
@@ -57,7 +58,7 @@ def require_room(plans: Sequence[Plan], device_type: str) -> None:
     needed = total * ranks // world_size
     if needed <= room:
         return
-    weights = sum(t.rows * t.dim * t.dtype.bits / 8 for t in plan.model.tables)
+    weights = sum(t.rows * row_bytes(t, t.dim) for t in plan.model.tables)
     rows = max_rows_within(plan.model, weights * room / needed / 2)
     rows = int(str(rows)[0]) * 10 ** (len(str(rows)) - 1)
     raise InputError(

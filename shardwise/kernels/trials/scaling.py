@@ -4,6 +4,7 @@ import bisect
 import math
 from dataclasses import replace
 
+from shardwise.estimators.memory import row_bytes
 from shardwise.planner.costing import cost_plan
 from shardwise.spec import rules
 from shardwise.spec.constraint import UNCONSTRAINED
@@ -42,7 +43,7 @@ def max_rows_within(model: Model, weight_bytes: float) -> int:
     """The highest cap on rows that leaves the tables' weights within `weight_bytes`. At least 1."""
 
     def size(max_rows: int) -> float:
-        return sum(min(t.rows, max_rows) * t.dim * t.dtype.bits / 8 for t in model.tables)
+        return sum(min(t.rows, max_rows) * row_bytes(t, t.dim) for t in model.tables)
 
     caps = range(1, max(table.rows for table in model.tables) + 1)
     return max(1, bisect.bisect_right(caps, weight_bytes, key=size))

@@ -8,7 +8,7 @@ import os
 import psutil
 import torch.distributed as dist
 
-from shardwise.kernels.ranks.launch import host_cores, rank_device, under_torchrun
+from shardwise.kernels.ranks.launch import rank_device, under_torchrun
 
 #: Published (glibc's malloc.h).
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -43,7 +43,8 @@ def _own_cores() -> list[int]:
     if under_torchrun():
         rank = int(os.environ.get("LOCAL_RANK", rank))
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    cores, each = sorted(os.sched_getaffinity(0)), host_cores() // ranks
+    cores = sorted(os.sched_getaffinity(0))
+    each = len(cores) // ranks
     return cores[rank * each : (rank + 1) * each] or cores
 
 

@@ -1,0 +1,62 @@
+"""What is refused before any search: input that is too large, or whose rules allow no plan."""
+
+from shardwise.common.errors import InputError, NoPlanError, some
+from shardwise.devices.cluster import Cluster
+from shardwise.estimators.cost import traits
+from shardwise.planner import enumerator
+from shardwise.spec import rules
+from shardwise.spec.constraint import UNCONSTRAINED
+from shardwise.spec.model import Model
+from shardwise.spec.table import Table
+
+#: The most tables times ranks that are planned: a plan may list a shard for each pair.
+MAX_CELLS = 12_000_000
+
+
+def check_input(model: Model, cluster: Cluster) -> None:
+    """Refuse what is too large to plan, or has no legal plan whatever the memory."""
+    if len(model.tables) * cluster.world_size > MAX_CELLS:
+        raise InputError(
+            f"{len(model.tables):,} tables on {cluster.world_size:,} ranks is past the limit of "
+            f"{MAX_CELLS:,} tables times ranks. Merge small tables, or plan for fewer ranks."
+        )
+    group_ranks: dict[str, set[int]] = {}
+    for table in model.tables:
+        constraint = model.constraint_of(table)
+        if constraint.ranks and max(constraint.ranks) >= cluster.world_size:
+            raise InputError(
+                f"table {table.name!r}: {rules.cite('ranks', table, model)} names rank "
+                f"{max(constraint.ranks)}, but the ranks are 0 to {cluster.world_size - 1}. "
+                "Correct the rule or the world size."
+            )
+        if constraint.group and constraint.ranks:
+            shared = group_ranks.setdefault(constraint.group, set(constraint.ranks))
+            shared.intersection_update(constraint.ranks)
+            if not shared:
+                raise _split_group(model, constraint.group)
+    for table in {(traits(t), t.constraint): t for t in reversed(model.tables)}.values():
+        if reasons := enumerator.obstacles(table, model, cluster):
+            raise NoPlanError(
+                f"no plan exists: table {table.name!r} has no legal layout on {cluster.kind}: "
+                f"{'; '.join(reasons)}. {_legal_remedy(table, model, cluster)}",
+                proven=True,
+            )
+
+
+def _split_group(model: Model, group: str) -> NoPlanError:
+    members = [table for table in model.tables if model.constraint_of(table).group == group]
+    pinned = [f"{t.name!r} has {t.constraint.rule('ranks')}" for t in members if t.constraint.ranks]
+    return NoPlanError(
+        f"no plan exists: the rule group={group} puts its tables on one rank, but no rank suits "
+        f"them all ({some(pinned)}). Widen their ranks, or split the group.",
+        proven=True,
+    )
+
+
+def _legal_remedy(table: Table, model: Model, cluster: Cluster) -> str:
+    free_model = model.replace(constraint=UNCONSTRAINED)
+    if not enumerator.obstacles(table.replace(constraint=UNCONSTRAINED), free_model, cluster):
+        return "Widen or drop its rules."
+    if table.dim % rules.WIDTH_STEP:
+        return f"Pad its dim to {table.dim + -table.dim % rules.WIDTH_STEP}."
+    return "Change its optimizer, data type or dim."
