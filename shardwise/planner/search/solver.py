@@ -1,6 +1,7 @@
 """The search: choose, place, polish, until the plan is close to its bound or the work is spent."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,12 +21,16 @@ from shardwise.planner.state import State
 OPTIMAL_GAP = 1e-6
 #: The search stops this close to its bound, which is far within the estimates' own error.
 TARGET_GAP = 0.005
+#: A gap so wide after the first round of the search is worth choosing the options again.
+WIDE_GAP = 0.03
+#: A round must close this share of the gap to earn another, up to so many in all.
+GOOD_ROUND, MAX_ROUNDS = 1 / 8, 3
 #: Problems of so few variables are searched to the optimum.
 TINY_SIZE = 160
 #: Up to this size the exact ILP is asked for a fit that the local search does not find.
 WHOLE_SIZE = 2500
 #: The `Budget.work` of one round of the search: a base, so much per item, and a cap.
-BASE_WORK, ITEM_WORK, MAX_WORK = 500, 12, 4500
+BASE_WORK, ITEM_WORK, MAX_WORK = 500, 12, 3600
 
 
 @dataclass(frozen=True)
@@ -85,25 +90,34 @@ class _Search:
             self.best = headroom.make_room(self.best, limit_ms, self._roomier)
 
     def _stages(self) -> None:
-        first = (
-            self._place,
-            self._explore,
-            self._choose,
-            self._loosen,
-            self._improve,
-            self._polish,
-        )
-        stages = [(stage, self.target_gap) for stage in first]
-        # More effort while the gap is wide. Each phase to balance widens what is normal.
-        normal = TARGET_GAP * self.problem.base[:, TIME].shape[1]
-        for stage, factor in ((self._improve, 1), (self._choose, 1.5), (self._improve, 1.5)):
-            stages.append((stage, max(factor * normal, self.target_gap)))
+        self._run(self._place)
         if self.tiny:
-            stages[1:] = [(self._exact, self.target_gap)]
-        elif polish.size_of(self.pool.menus, self.problem.world) <= WHOLE_SIZE:
-            stages.append((self._exact, 1.0))
-        for stage, gap in stages:
-            if not self._done(gap):
+            self._run(self._exact)
+            return
+        self._run(self._explore, self._choose, self._loosen)
+        self._rounds()
+        small = polish.size_of(self.pool.menus, self.problem.world) <= WHOLE_SIZE
+        if small and not self._close(1.0):
+            self._run(self._exact)
+
+    def _rounds(self) -> None:
+        """Improve the plan for as long as that pays."""
+        # Each phase to balance widens the gap that is normal.
+        normal = TARGET_GAP * self.problem.base[:, TIME].shape[1]
+        for turn in range(MAX_ROUNDS):
+            before_ms = self.best.step_ms - self.bound_ms
+            self._run(self._improve)
+            if not turn:
+                self._run(self._polish)
+                if not self._close(WIDE_GAP):
+                    self._run(self._choose)
+            stalled = self.best.step_ms - self.bound_ms > (1 - GOOD_ROUND) * before_ms
+            if self._close(1.0 if stalled else normal):
+                return
+
+    def _run(self, *stages: Callable[[], None]) -> None:
+        for stage in stages:
+            if not self._done(self.target_gap):
                 best = f"{self.best.step_ms:.4f} ms" if self._close(1.0) else "no fit yet"
                 name = stage.__name__.strip("_")
                 self.budget.tell(f"{name}: {best}, bound {self.bound_ms:.4f} ms")
