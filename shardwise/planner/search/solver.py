@@ -67,6 +67,9 @@ class _Search:
         self.best = self.first = self.placer.construct(self.chosen)
         #: For each set of charges: the most promising plan that pays just those.
         self.rivals: dict[tuple[bool, ...], State] = {}
+        #: The last menus that were pruned, with their limit, and the last plan that was balanced.
+        self._pruned: tuple[float, Menus] = -np.inf, pool.menus
+        self._even: State | None = None
         self.tiny = polish.size_of(pool.menus, self.problem.world) <= TINY_SIZE
         self.target_gap = OPTIMAL_GAP if self.tiny else TARGET_GAP
         self.allowance = min(BASE_WORK + ITEM_WORK * len(self.problem.items), MAX_WORK)
@@ -144,7 +147,9 @@ class _Search:
 
     def _hopeful(self) -> Menus:
         limit_ms = self.best.step_ms * (1 + headroom.NEARLY_EQUAL) if self._close(1.0) else np.inf
-        return self.pool.prune(self.prices, limit_ms)
+        if limit_ms != self._pruned[0]:
+            self._pruned = limit_ms, self.pool.prune(self.prices, limit_ms)
+        return self._pruned[1]
 
     def _place(self) -> None:
         until, placed = self.budget.work + 0.3 * self.allowance, [self.first]
@@ -156,10 +161,13 @@ class _Search:
             self._offer(self._balanced(state) if not turn or self.budget.work < until else state)
 
     def _balanced(self, state: State) -> State:
-        """Unless even a perfect balance would not beat the best plan."""
+        """Unless it just was, or even a perfect balance would not beat the best plan."""
         even_ms = state.common_ms + (self.pool.views[0] * state.load)[:, TIME].sum()
         hopeless = self._close(1.0) and even_ms >= self.best.step_ms
-        return state if hopeless or self._done(self.target_gap) else self.placer.balance(state)
+        if hopeless or state is self._even or self._done(self.target_gap):
+            return state
+        self._even = self.placer.balance(state)
+        return self._even
 
     def _choose(self) -> None:
         """Choose, place the choice, cut it off if it would not spread evenly, and choose again."""
