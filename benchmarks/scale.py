@@ -2,7 +2,8 @@
 
 python -m benchmarks.scale [FILE ...]
 
-The random models have log-normal sizes and traffic, so no two tables are alike.
+The random models have log-normal sizes and traffic, so no two tables are alike. A time is
+the fastest of as many runs as start within 15 seconds, and of ten at most.
 """
 
 import os
@@ -43,15 +44,22 @@ def command(*arguments):
     return usage.ru_maxrss * 1024
 
 
+def fastest(*arguments):
+    """The peak bytes and the seconds of the fastest run."""
+    runs = []
+    while sum(seconds for _, seconds in runs) < 15 and len(runs) < 10:
+        runs.append(timed(command, *arguments))
+    return min(runs, key=lambda run: run[1])
+
+
 def main():
     args = parser_for(__doc__).parse_args()
-    print(f"shardwise --help: {min(timed(command, '--help')[1] for _ in range(3)):.2f} s\n")
+    print(f"shardwise --help: {fastest('--help')[1]:.2f} s\n")
     print("| model | tables | ranks | seconds | peak MiB | gap |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "plan.json"
         for case in chosen(args, [*NAMED, *(random_case(n, folder) for n in (100, 1000, 10_000))]):
-            peak, seconds = timed(
-                command,
+            peak, seconds = fastest(
                 *("plan", case.source, "-o", out),
                 *("--device", case.device, "--world-size", case.world_size),
                 *("--batch-size", case.batch_size, "--optimizer", case.optimizer),
