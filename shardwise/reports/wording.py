@@ -53,7 +53,8 @@ def quality(plan: Plan) -> str:
         stop = _STOP_REASONS.get(plan.stop_reason or "")
         return f"no bound is proven (strategy: {plan.strategy})" + (f"; {stop}" if stop else "")
     stop = _STOP_REASONS.get(plan.stop_reason or "", f"strategy: {plan.strategy}")
-    return f"within {plan.gap:.2%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
+    gap = max(plan.gap, 0.0001)  # "0.00%" would read as proven optimal.
+    return f"within {gap:.2%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
 
 
 def provenance(devices: Iterable[Device]) -> str:
