@@ -107,6 +107,13 @@ def test_tables_are_offloaded_only_when_devices_are_full_and_cold_ones_go_first(
     assert [p.kernel.offloads for p in tight.tables] == [False, True]
 
 
+def test_tables_too_small_to_matter_are_not_left_on_the_host():
+    model = sw.load_model("nvidia-medium", batch_size=8192, optimizer="adagrad")
+    model = model.replace(tables=[t.replace(zipf=None, hashed=False) for t in model.tables])
+    plan = sw.plan(model, sw.Cluster.of("a100-80", 4))
+    assert min(p.rows for p in plan.tables if p.kernel.offloads) > 1000
+
+
 def test_the_larger_cache_goes_to_the_table_that_gains_most():
     cached = {"rows": 2 * 10**8, "kernel": "fused_uvm_caching", "zipf": 1.05}
     model = model_of(

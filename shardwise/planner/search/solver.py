@@ -90,7 +90,8 @@ class _Search:
         self._stages()
         if not self.best.overflow_bytes and not self.budget.cut_short:
             limit_ms = np.inf if simple.overflow_bytes else simple.step_ms
-            self.best = headroom.make_room(self.best, limit_ms, self._roomier)
+            tidy = headroom.without_idle_offloads(self.best)
+            self.best = headroom.make_room(tidy, limit_ms, self._roomier)
 
     def _stages(self) -> None:
         self._run(self._place)
