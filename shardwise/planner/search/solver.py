@@ -121,7 +121,7 @@ class _Search:
 
     def _run(self, *stages: Callable[[], None]) -> None:
         for stage in stages:
-            if not self._done(self.target_gap):
+            if not self._done():
                 best = f"{self.best.step_ms:.4f} ms" if self._close(1.0) else "no fit yet"
                 name = stage.__name__.strip("_")
                 self.budget.tell(f"{name}: {best}, bound {self.bound_ms:.4f} ms")
@@ -135,8 +135,8 @@ class _Search:
             return "time_limit"
         return "gap" if self._close(TARGET_GAP) else "budget"
 
-    def _done(self, gap: float) -> bool:
-        return self._close(gap) or self.bound_ms == np.inf or self.budget.spent()
+    def _done(self) -> bool:
+        return self._close(self.target_gap) or self.bound_ms == np.inf or self.budget.spent()
 
     def _close(self, gap: float) -> bool:
         return not self.best.overflow_bytes and self.best.step_ms * (1 - gap) <= self.bound_ms
@@ -156,7 +156,7 @@ class _Search:
         until, placed = self.budget.work + 0.3 * self.allowance, [self.first]
         for family in (starts.finer, starts.uniform):
             for options in family(self.pool, self.menus, self.prices, self.chosen):
-                if options != self.chosen and not self._done(self.target_gap):
+                if options != self.chosen and not self._done():
                     placed.append(self.placer.construct(options))
         for turn, state in enumerate(sorted(placed, key=self.placer.rating)):
             self._offer(self._balanced(state) if not turn or self.budget.work < until else state)
@@ -165,7 +165,7 @@ class _Search:
         """Unless it just was, or even a perfect balance would not beat the best plan."""
         even_ms = state.common_ms + (self.pool.views[0] * state.load)[:, TIME].sum()
         hopeless = self._close(1.0) and even_ms >= self.best.step_ms
-        if hopeless or state is self._even or self._done(self.target_gap):
+        if hopeless or state is self._even or self._done():
             return state
         self._even = self.placer.balance(state)
         return self._even
@@ -175,7 +175,7 @@ class _Search:
         until = self.budget.work + 0.5 * self.allowance
         for turn in itertools.count():
             tiers = bool(turn or self.cuts.pigeonholes)
-            if self._done(self.target_gap) or self.budget.work > until - 0.1 * self.allowance:
+            if self._done() or self.budget.work > until - 0.1 * self.allowance:
                 return
             cuts = separate(self.cuts, self.chosen.values(), self.best, tiers, self.budget)
             if tiers and cuts == self.cuts:
@@ -217,13 +217,13 @@ class _Search:
 
     def _search_from(self, state: State, share: float) -> None:
         enough_ms = self.bound_ms / (1 - self.target_gap) if self.target_gap < 1 else np.inf
-        if not self._done(self.target_gap):
+        if not self._done():
             self._offer(self.placer.improve(state, self.menus, share * self.allowance, enough_ms))
 
     def _polish(self) -> None:
         """The exact ILP on a busy rank and two others at a time, until it stops helping."""
         until, failures = self.budget.work + 0.1 * self.allowance, 0
-        while self.budget.work < until and failures < 6 and not self._done(self.target_gap):
+        while self.budget.work < until and failures < 6 and not self._done():
             others = self.placer.rng.permutation(self.problem.world)[:2].tolist()
             ranks, before = sorted({self.placer.busy_rank(self.best), *others}), self.best
             items = list(dict.fromkeys(i for rank in ranks for i in items_on(before, rank)))
