@@ -109,7 +109,7 @@ class _Search:
         # Each phase to balance widens the gap that is normal.
         normal = TARGET_GAP * self.problem.base[:, TIME].shape[1]
         for turn in range(MAX_ROUNDS):
-            before_ms = self.best.step_ms - self.bound_ms
+            before_ms = self.best.step_ms - self.bound_ms if self._close(1.0) else np.inf
             self._run(self._improve)
             if not turn:
                 self._run(self._polish)
