@@ -72,6 +72,11 @@ class Layout:
     cache_fraction: float | None = None
     #: Whether each rank asks for its batch's distinct rows once, and pools or expands them itself.
     dedup: bool = False
+    #: With `dedup`: whether rows that two consecutive steps do not share travel beside the dense
+    #: layers, under `TrainPipeline`.
+    lookahead: bool = False
+    #: With `dedup`: whether one rank of each host asks for a row on behalf of the whole host.
+    per_host: bool = False
 
 
 def block_rows(rows: int, blocks: int) -> int:
@@ -110,6 +115,16 @@ class Placement:
     def dedup(self) -> bool:
         """Tell whether the table sends each distinct row once."""
         return self.layout.dedup
+
+    @property
+    def lookahead(self) -> bool:
+        """Tell whether the table's rows travel beside the dense layers where they can."""
+        return self.layout.lookahead
+
+    @property
+    def per_host(self) -> bool:
+        """Tell whether each distinct row crosses the network once for each host."""
+        return self.layout.per_host
 
     @property
     def shards(self) -> list[Shard]:
