@@ -38,7 +38,7 @@ _MODEL_FLAGS = {
     "dense_flops": ("N", "Their operations for one sample, to estimate that time from."),
     "dense_overlap": ("SHARE", "The share of that time that needs no embeddings."),
     "dense_activation_bytes": ("SIZE", "What they keep of one sample for the backward pass."),
-    "pipeline": ("NAME", "none, sparse_dist or prefetch: TorchRec's train pipeline."),
+    "pipeline": ("NAME", "none, TorchRec's sparse_dist or prefetch, or lookahead (TrainPipeline)."),
     "pipeline_depth": ("N", "Batches whose ids are on the device at once."),
     "sharding": ("LIST", "Allow only these sharding types, such as table_wise,row_wise."),
     "kernel": ("LIST", "Allow only these kernels, such as fused,dense."),

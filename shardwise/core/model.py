@@ -46,8 +46,9 @@ class Model(Constrained):
     dense_overlap: float = Field(default=0.0, ge=0, le=1)
     #: What the dense layers keep of one sample for the backward pass.
     dense_activation_bytes: Bytes = Field(default=0, le=2**38)
-    #: TorchRec's train pipeline: TrainPipelineSparseDist or PrefetchTrainPipelineSparseDist.
-    pipeline: Literal["none", "sparse_dist", "prefetch"] = "none"
+    #: The train pipeline: TorchRec's TrainPipelineSparseDist or PrefetchTrainPipelineSparseDist,
+    #: or Shardwise's own `TrainPipeline`, for which the planner chooses lookahead table by table.
+    pipeline: Literal["none", "sparse_dist", "prefetch", "lookahead"] = "none"
     #: The data type in which outputs and their gradients travel.
     wire_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     #: Batches whose ids are on the device at once, if more than `pipeline` holds. It bears on

@@ -71,7 +71,7 @@ def runtime_refusal(table: Table, layout: Layout, model: Model, cluster: Cluster
         _shape_refusal(table, layout, cluster)
         or _kernel_refusal(table, layout, model, cluster)
         or _sharding_refusal(table, layout, cluster)
-        or _dedup_refusal(table, layout)
+        or _dedup_refusal(table, layout, cluster)
         or _padding_refusal(table, layout, model)
         or (size_refusal(table, layout, model, cluster) if on_cuda else None)
     )
@@ -180,9 +180,16 @@ def can_dedup(sharding: Sharding) -> bool:
     return sharding in _ONE_LEVEL
 
 
-def _dedup_refusal(table: Table, layout: Layout) -> str | None:
+def can_share_per_host(cluster: Cluster) -> bool:
+    """Tell whether a host has several ranks that could share the rows of other hosts."""
+    return cluster.hosts > 1 and cluster.ranks_per_host > 1
+
+
+def _dedup_refusal(table: Table, layout: Layout, cluster: Cluster) -> str | None:
     if not layout.dedup:
-        return None
+        return "lookahead and per_host need dedup" if layout.lookahead or layout.per_host else None
+    if layout.per_host and not can_share_per_host(cluster):
+        return "per_host needs more than one host, and more than one rank on each"
     if table.collection is not CollectionKind.PLAIN:
         return f"dedup does not run on {table.collection.facts.title} tables"
     if not can_dedup(layout.sharding):
