@@ -22,6 +22,8 @@ class Constraint(Record):
         cache_fraction: The share of rows that `fused_uvm_caching` caches on the device.
         exact_optimizer: Whether to forbid splits by column that change the optimizer's arithmetic.
         dedup: True forces, and False forbids, sending each distinct row once.
+        lookahead: True forces, and False forbids, sending rows while the dense layers compute.
+        per_host: True forces, and False forbids, sending each distinct row once for each host.
 
     Raises:
         InputError: A field is not known or not valid.
@@ -41,6 +43,10 @@ class Constraint(Record):
     exact_optimizer: bool = False
     #: Forces (true) or forbids (false) sending each distinct row once.
     dedup: bool | None = None
+    #: Forces (true) or forbids (false) sending distinct rows while the dense layers compute.
+    lookahead: bool | None = None
+    #: Forces (true) or forbids (false) sending each distinct row once for each host.
+    per_host: bool | None = None
 
     @field_validator("sharding", "kernel", "ranks")
     @classmethod
@@ -96,8 +102,9 @@ class Constraint(Record):
             return "group"
         if self.cache_fraction and layout.cache_fraction not in (None, self.cache_fraction):
             return "cache_fraction"
-        if self.dedup not in (None, layout.dedup):
-            return "dedup"
+        for field in ("dedup", "lookahead", "per_host"):
+            if getattr(self, field) not in (None, getattr(layout, field)):
+                return field
         return None
 
 
