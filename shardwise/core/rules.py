@@ -77,14 +77,6 @@ def runtime_refusal(table: Table, layout: Layout, model: Model, cluster: Cluster
     )
 
 
-def refused_since_version_2(table: Table, layout: Layout, model: Model, cluster: Cluster) -> bool:
-    """Tell whether a rule refuses `layout` that did not exist when plan files were at version 1."""
-    if cluster.kind is DeviceKind.CUDA and size_refusal(table, layout, model, cluster):
-        return True
-    adam_on_mtia = cluster.kind is DeviceKind.MTIA and model.optimizer_of(table) == "adam"
-    return adam_on_mtia or (table.dtype is DataType.BF16 and cluster.kind is not DeviceKind.CPU)
-
-
 def stock_refusal(table: Table, layout: Layout, model: Model, kind: DeviceKind) -> str | None:
     """Return why plain TorchRec would go wrong on `kind` where `shard` does not."""
     if layout.dedup:

@@ -9,8 +9,9 @@ from shardwise.core.model import Model
 from shardwise.core.table import Optimizer
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device, DeviceKind
-from shardwise.estimators import calibrated, cpu, cuda, mtia
+from shardwise.estimators import cpu, cuda, mtia
 from shardwise.estimators.work import Terms, Work
+from shardwise.formats import migrations
 
 
 class Kernels(Protocol):
@@ -55,7 +56,7 @@ def coefficients(device: Device, ranks_per_host: int) -> dict[str, float]:
             f"device {device.name!r} has a coefficient {unknown[0]!r}, which {device.kind} devices "
             f"lack. {suggest(unknown[0], defaults)} Or run `shardwise calibrate` again."
         )
-    return calibrated.applied(measured, defaults)
+    return migrations.with_coefficients(measured, defaults)
 
 
 def slowest(cluster: Cluster) -> dict[str, float]:

@@ -10,8 +10,6 @@ from shardwise.devices.cluster import Cluster, RankGroup, argument_of, host_defa
 from shardwise.formats.device_file import load_device, parse_device
 from shardwise.formats.documents import Document, read_document
 
-FORMAT_VERSION = 2
-
 #: The keys of a cluster with one group, and that group's names for them.
 _ONE_GROUP = {"device": "device", "world_size": "count", "memory_bytes": "memory_bytes"}
 #: The command line's names, which files may use too.
@@ -21,7 +19,7 @@ _FLAGS = {"memory": "memory_bytes", "host_memory": "host_memory_bytes"}
 def load_cluster(path: PathLike, network: str | None = None, **overrides: Any) -> Cluster:
     """Read a cluster file. `network` and `overrides` replace the file's own fields."""
     document = read_document(path)
-    fields = _respelt(document.fields("cluster", FORMAT_VERSION))
+    fields = _respelt(document.fields("cluster"))
 
     def where(location: Location) -> str:
         overridden = location and location[0] in overrides

@@ -24,16 +24,6 @@ FRACTIONS = ("pooling_factor", "bags_per_sample", "zipf", "cache_fraction")
 SHORTHAND = ("count", "feature_names")
 COLUMNS = (*(key for key in Table.known_keys() if key != "constraint"), *SHORTHAND)
 
-#: The fields that version 2 added. In an older CSV file, such a column may be the user's own.
-ADDED_FIELDS = (
-    "collection",
-    "remap_row_bytes",
-    "remap_id_bytes",
-    "returns_ids",
-    "distinct",
-    "dedup",
-)
-
 #: How alike two names are, from 0 to 1, when one is taken for a misspelling of the other.
 _NEAR = 0.7
 

@@ -9,9 +9,8 @@ from shardwise.common.schema import Where
 from shardwise.devices.catalogue import bundled_device, is_bundled
 from shardwise.devices.device import Device, DeviceKind
 from shardwise.devices.network import network_gb_s
+from shardwise.formats import migrations
 from shardwise.formats.documents import read_document, write_document
-
-FORMAT_VERSION = 2
 
 
 def load_device(device: Device | PathLike, folder: Path = Path()) -> Device:
@@ -22,7 +21,7 @@ def load_device(device: Device | PathLike, folder: Path = Path()) -> Device:
     if is_bundled(device) or not (path.suffix or path.is_file()):
         return bundled_device(device)
     document = read_document(path)
-    fields = {"name": path.stem, **document.fields("device", FORMAT_VERSION)}
+    fields = {"name": path.stem, **document.fields("device")}
     return parse_device(fields, document.where)
 
 
@@ -33,7 +32,10 @@ def save_device(device: Device, path: PathLike) -> None:
 
 def file_data(device: Device) -> dict[str, Any]:
     """Return what a device file holds for `device`."""
-    return {"format_version": FORMAT_VERSION, **device.model_dump(mode="json", exclude_none=True)}
+    return {
+        "format_version": migrations.VERSIONS["device"],
+        **device.model_dump(mode="json", exclude_none=True),
+    }
 
 
 def parse_device(fields: dict[str, Any], where: Where) -> Device:

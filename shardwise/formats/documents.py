@@ -18,6 +18,7 @@ from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike, write_text
 from shardwise.common.schema import Location
 from shardwise.common.units import MIB
+from shardwise.formats.migrations import VERSIONS, Format
 from shardwise.formats.text import read_text
 
 MAX_FILE_BYTES = 64 * MIB
@@ -61,8 +62,8 @@ class Document:
         """Return the error to raise for a fault at `location`."""
         return InputError(f"{self.where(location)}: {message}")
 
-    def fields(self, what: str, version: int) -> dict[str, Any]:
-        """Return the file's top-level keys but `format_version`, which is at most `version`."""
+    def fields(self, what: Format) -> dict[str, Any]:
+        """Return the top-level keys but `format_version`. Refuse another format, or a newer."""
         if not isinstance(self.data, dict):
             raise InputError(
                 f"{self.source} is not a {what} file: it has no keys and values. "
@@ -76,7 +77,7 @@ class Document:
             raise InputError(
                 f"{self.source} is a {kinds[0]}, not a {what}. Name the {what}'s file."
             )
-        found = str(fields.pop("format_version", 1))
+        found, version = str(fields.pop("format_version", 1)), VERSIONS[what]
         if not re.fullmatch(r"[1-9]\d{0,8}(\.0)?", found):
             message = f"{values.shown(found)} is not a version. Write {version}."
             raise self.error(("format_version",), message)
@@ -87,6 +88,11 @@ class Document:
                 f"({version}). Upgrade Shardwise.",
             )
         return fields
+
+    @property
+    def version(self) -> int:
+        """The `format_version` that `fields` has accepted."""
+        return int(float(self.data.get("format_version", 1)))
 
     def _line(self, location: Location) -> int | None:
         """Find the line of the deepest part of `location` that the file has."""

@@ -14,15 +14,13 @@ from shardwise.common.schema import Location, Record, UnknownKeyError, Where, do
 from shardwise.core.constraint import UNCONSTRAINED, Constraint
 from shardwise.core.model import MAX_TABLES, Model
 from shardwise.core.table import DataType, Table
-from shardwise.formats import columns, documents, plan_file, size_lists, tabular
+from shardwise.formats import columns, documents, migrations, plan_file, size_lists, tabular
 from shardwise.formats.columns import Entry
 from shardwise.formats.documents import Document
 from shardwise.formats.text import read_text
 from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import model_entries
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
-
-FORMAT_VERSION = 2
 
 _EXAMPLES = Path(__file__).with_name("examples")
 _SUFFIXES = (".yaml", ".yml", ".json", ".csv")
@@ -133,7 +131,7 @@ def _from_sizes(entries: list[Entry], own: dict[str, Any], given: dict[str, Any]
 
 def file_data(model: Model) -> dict[str, Any]:
     """Return what a YAML or JSON file holds for `model`."""
-    return {"format_version": FORMAT_VERSION, **model.to_data()}
+    return {"format_version": migrations.VERSIONS["model"], **model.to_data()}
 
 
 def check_model_output(path: PathLike) -> str:
@@ -171,7 +169,7 @@ def _from_document(document: Document, given: dict[str, Any]) -> Model:
     if isinstance(document.data, list):
         listed, own = document.data, {}
     else:
-        fields = document.fields("model", FORMAT_VERSION)
+        fields = document.fields("model")
         if "step_ms" in fields:
             raise InputError(f"{document.source} is a plan, not a model. Name the model's file.")
         own = {values.key(name): value for name, value in fields.items()}

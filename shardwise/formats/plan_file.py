@@ -8,8 +8,8 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -19,18 +19,16 @@ from shardwise.common.errors import InputError, ShardwiseWarning
 from shardwise.common.files import PathLike
 from shardwise.common.schema import Record
 from shardwise.common.units import GIB
-from shardwise.core import rules
 from shardwise.core.layout import Kernel, Layout, Placement, Sharding, block_rows, row_blocks
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan, RankLoad
 from shardwise.devices.cluster import Cluster
-from shardwise.formats import documents
+from shardwise.formats import documents, migrations
 from shardwise.formats.text import read_text
 
-FORMAT_VERSION = 2
 MAX_FILE_BYTES = GIB // 2
 
-_FINGERPRINT = re.compile(rb',"fingerprint":"(\w*)"')
+_FLAGS = ("dedup", "lookahead", "per_host")
 _TORCHREC_MARKS = ("Planner Statistics", "shard offsets", "ParameterSharding(", '"compute_kernel"')
 #: Stands in for the tables while the rest is written. No JSON string holds it unescaped.
 _TABLES = '"tables": "here"'
@@ -42,6 +40,8 @@ class _Table(Record):
     kernel: Kernel
     cache_fraction: float | None = None
     dedup: bool = False
+    lookahead: bool = False
+    per_host: bool = False
 
 
 class _Rank(Record):
@@ -77,49 +77,44 @@ def write_plan(plan: Plan) -> str:
     ).model_dump(mode="json", exclude={"cluster", "model"})
     ranks = figures.pop("ranks")
     data = {
-        "format_version": FORMAT_VERSION,
+        "format_version": migrations.VERSIONS["plan"],
         **figures,
         "tables": "here",
         "ranks": ranks,
         "cluster": plan.cluster.model_dump(mode="json", exclude_none=True),
         "model": plan.model.to_data(),
     }
-    head, tail = documents.to_json(data).split(_TABLES, 1)
-    lines = [f"{',' * bool(i)}\n  {_table_line(table)}" for i, table in enumerate(plan.tables)]
-    parts = [head, '"tables": [', *lines, "\n ]", tail.removesuffix("\n}")]
     if not plan.edited:
-        digest = hashlib.sha256()
-        for part in (*parts, "}"):
-            digest.update(_without_spaces(part))
-        parts.append(f',\n "fingerprint": "{digest.hexdigest()}"')
-    return "".join([*parts, "\n}\n"])
+        data["fingerprint"] = _fingerprint(data, plan.tables)
+    head, tail = documents.to_json(data).split(_TABLES, 1)
+    lines = ",\n".join(f"  {_table_line(table)}" for table in plan.tables)
+    return f'{head}"tables": [\n{lines}\n ]{tail}\n'
+
+
+def _table_head(table: Placement) -> dict[str, Any]:
+    head: dict[str, Any] = {"name": table.name, "sharding": table.sharding, "kernel": table.kernel}
+    if table.layout.cache_fraction is not None:
+        head["cache_fraction"] = float(table.layout.cache_fraction)
+    return head | {flag: True for flag in _FLAGS if getattr(table, flag)}
 
 
 def _table_line(table: Placement) -> str:
-    head: dict[str, Any] = {"name": table.name, "sharding": table.sharding, "kernel": table.kernel}
-    if table.layout.cache_fraction is not None:
-        head["cache_fraction"] = table.layout.cache_fraction
-    if table.dedup:
-        head["dedup"] = True
     shards = ", ".join(
         f'{{"rank": {rank}, "offset": [{row}, {column}], "size": [{rows}, {width}]}}'
         for rank, (row, column), (rows, width) in table.shards
     )
-    return f'{json.dumps(head)[:-1]}, "shards": [{shards}]}}'
+    return f'{json.dumps(_table_head(table))[:-1]}, "shards": [{shards}]}}'
 
 
-def _without_spaces(text: str) -> bytes:
-    return text.encode(errors="replace").translate(None, b" \t\r\n")
-
-
-def _is_edited(text: str) -> bool:
-    """Tell whether the file's text, spacing aside, has changed since it got its fingerprint."""
-    data = _without_spaces(text)
-    if not (stated := _FINGERPRINT.search(data, max(0, len(data) - 100))):
-        return True
-    digest = hashlib.sha256(memoryview(data)[: stated.start()])
-    digest.update(data[stated.end() :])
-    return digest.hexdigest().encode() != stated[1]
+def _fingerprint(data: dict[str, Any], tables: Iterable[Placement]) -> str:
+    """Hash what a file says, whatever its spacing, its keys' order, or 1 for 1.0."""
+    rest = {key: value for key, value in data.items() if key not in ("format_version", "tables")}
+    floats = json.loads(json.dumps(rest), parse_int=float)
+    digest = hashlib.sha256(json.dumps(floats, sort_keys=True).encode())
+    for table in tables:
+        shape = [table.rows, table.layout.widths, table.ranks]
+        digest.update(json.dumps([_table_head(table), shape]).encode())
+    return digest.hexdigest()
 
 
 def load_plan(path: PathLike) -> Plan:
@@ -146,14 +141,14 @@ def read_plan(text: str, source: str) -> Plan:
             "Read it with evaluate(path, model, cluster)."
         )
     document = documents.parse_json(text, source, convert)
-    fields = document.fields("plan", FORMAT_VERSION)
+    fields = document.fields("plan")
     tables = fields.pop("tables", None)
     if "model" not in fields or not isinstance(tables, list):
         raise InputError(
             f"{source} is not a plan file: it needs `model`, `cluster` and `tables`. "
             "Make one with `shardwise plan MODEL -o FILE`."
         )
-    fields.pop("fingerprint", None)
+    stated = fields.pop("fingerprint", None)
     rest = _Plan.parse(fields, document.where)
     for index, table in enumerate(tables):
         if not isinstance(table, Placement):
@@ -164,33 +159,28 @@ def read_plan(text: str, source: str) -> Plan:
     if any(load.phase_ms.keys() != rest.ranks[0].phase_ms.keys() for load in rest.ranks):
         raise document.error(("ranks",), "they do not list the same phases. Plan again.")
     order = {name: index for index, name in enumerate(rest.model.by_name)}
+    placements = tuple(sorted(tables, key=lambda table: order.get(table.name, -1)))
+    as_saved = stated == _fingerprint(fields, placements)
     plan = Plan(
         **{name: value for name, value in rest if name != "ranks"},
         ranks=tuple(RankLoad(**dict(load)) for load in rest.ranks),
-        tables=tuple(sorted(tables, key=lambda table: order.get(table.name, -1))),
-        edited=_is_edited(text),
+        tables=placements,
+        edited=not (as_saved or migrations.has_older_fingerprint(text, document.version)),
     )
-    try:
-        plan.validate()
-    except InputError as error:
-        # An edit is refused at once, unless it may have been legal when it was made.
-        first_version = float(document.data.get("format_version", 1)) == 1
-        if plan.edited and not (first_version and _meets_a_newer_rule(plan)):
-            raise InputError(f"{source}: {error}") from None
-        warnings.warn(
-            f"{source} opens, but this Shardwise would refuse to run it: {error}",
-            ShardwiseWarning,
-            stacklevel=4,
-        )
+    if notice := _check(plan, document):
+        warnings.warn(f"{source} opens, but {notice}", ShardwiseWarning, stacklevel=4)
     return plan
 
 
-def _meets_a_newer_rule(plan: Plan) -> bool:
-    tables = plan.model.by_name
-    return list(plan.by_name) == list(tables) and any(
-        rules.refused_since_version_2(tables[each.name], each.layout, plan.model, plan.cluster)
-        for each in plan.tables
-    )
+def _check(plan: Plan, document: documents.Document) -> str | None:
+    """Refuse an illegal edit, and return what else the user should know of a stored plan."""
+    try:
+        plan.validate()
+    except InputError as error:
+        if plan.edited and not migrations.breaks_a_newer_rule(plan, document.version):
+            raise InputError(f"{document.source}: {error}") from None
+        return f"this Shardwise would refuse to run it: {error}"
+    return migrations.changed_default(plan, document.version)
 
 
 def _placement(fields: dict[str, Any]) -> Placement:
@@ -213,7 +203,8 @@ def _placement(fields: dict[str, Any]) -> Placement:
             raise _bad_blocks(table.sharding, column_shard, rows)
         column += width
     widths = tuple(column_shard[0][4] for column_shard in column_shards)
-    layout = Layout(table.sharding, table.kernel, widths, table.cache_fraction, table.dedup)
+    flags = {flag: getattr(table, flag) for flag in _FLAGS}
+    layout = Layout(table.sharding, table.kernel, widths, table.cache_fraction, **flags)
     return Placement(table.name, rows, layout, tuple(shard[2] for shard in shards))
 
 

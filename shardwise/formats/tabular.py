@@ -15,6 +15,7 @@ from shardwise.core.model import MAX_TABLES
 from shardwise.core.table import Table
 from shardwise.formats import columns, delimited
 from shardwise.formats.columns import Entry
+from shardwise.formats.migrations import NEWER_COLUMNS
 
 _NUMBERS = (*columns.WHOLE_NUMBERS, *columns.FRACTIONS)
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -30,8 +31,8 @@ def _at(place: str) -> Where:
 def _is_users_own(name: Any, cells: Iterable[Any]) -> bool:
     """Tell a column such as remarks from one that gives a field, or misspells one."""
     if not (field := columns.field_of(name)):
-        return set(columns.near_names(name)) <= set(columns.ADDED_FIELDS)
-    if field not in columns.ADDED_FIELDS or field.startswith("remap"):
+        return set(columns.near_names(name)) <= set(NEWER_COLUMNS)
+    if field not in NEWER_COLUMNS:
         return False
     filled = {str(cell): cell for cell in cells if str(cell) not in ("", "nan", "None", "<NA>")}
     for cell in filled.values():

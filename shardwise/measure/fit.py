@@ -8,13 +8,13 @@ from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.detect import cpu_name
 from shardwise.devices.device import Calibration, Device, DeviceKind
-from shardwise.estimators import calibrated
 from shardwise.estimators.backends import coefficients
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import collective
 from shardwise.estimators.estimator import STEP_COEFFICIENTS, Estimator
 from shardwise.estimators.fitting import Errors, Observation, fit, kernel_terms, linearised
 from shardwise.estimators.work import COLLECTIVES, Coefficients, price_ns
+from shardwise.formats import migrations
 from shardwise.planner.costing import cost_plan
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def fitted_device(setup: "CalibrationSetup", samples: "Samples") -> Device:
     calibration = Calibration(
         backend="FBGEMM" if setup.backend == "fbgemm" else "plain torch (not FBGEMM)",
         hardware=_hardware(setup),
-        coefficients=calibrated.spelt_out(found, defaults),
+        coefficients=migrations.coefficients_to_store(found, defaults),
         median_error=round(errors.get("steps", errors["kernels"]).median, 3),
         errors={sort: (round(e.median, 3), round(e.p90, 3)) for sort, e in errors.items()},
         cases={sort: len(getattr(samples, sort)) for sort in errors},

@@ -7,12 +7,12 @@ import shardwise as sw
 from shardwise.common.units import MIB
 from shardwise.core.layout import Kernel, Layout, Sharding
 from shardwise.devices.device import Calibration
-from shardwise.estimators import calibrated
 from shardwise.estimators.backends import coefficients, slowest
 from shardwise.estimators.collectives import POINT_TO_POINT, cluster_collective
 from shardwise.estimators.estimator import Estimator
 from shardwise.estimators.routes import Routes
 from shardwise.estimators.work import COLLECTIVES
+from shardwise.formats import migrations
 from shardwise.formats.device_file import load_device
 
 
@@ -108,5 +108,5 @@ def test_a_calibration_of_version_1_gives_the_times_that_it_gave(device, name):
 def test_a_new_calibration_keeps_the_defaults_that_it_did_not_measure():
     defaults = coefficients(load_device("h100"), 8)
     measured = {"id_ns": 1.0, "network_byte_ns": 1.0, "host_byte_ns": 1.0}
-    written = calibrated.spelt_out(measured, defaults)
-    assert calibrated.applied(written, defaults) == defaults | measured
+    written = migrations.coefficients_to_store(measured, defaults)
+    assert migrations.with_coefficients(written, defaults) == defaults | measured

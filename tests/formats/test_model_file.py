@@ -131,7 +131,7 @@ REFUSED = [
     ("m.yaml", YAML + "Pipeline Depth: 0\n", "line 6, pipeline_depth: 0 is too small"),
     ("m.yaml", YAML + "sharding: diagonal\n", "line 6, sharding: .* Choose from: table_wise"),
     ("m.yaml", YAML + "defaults:\n  zipf: -1\n", "line 7, zipf: -1 is too small"),
-    ("m.yaml", YAML + "format_version: 3\n", "line 6, format_version: .* Upgrade"),
+    ("m.yaml", YAML + "format_version: 4\n", "line 6, format_version: .* Upgrade"),
     ("m.yaml", YAML.replace("tables", "tabels"), "line 1, tabels: .* 'tables'"),
     ("m.yaml", YAML.replace("    dim: 8\n", ""), "line 3, dim: a value is required"),
     ("m.yaml", YAML + "\tx: [", "line 6: this is not valid YAML"),

@@ -5,6 +5,7 @@ import random
 import pytest
 
 import shardwise as sw
+from shardwise.common import values
 from tests.formats.sample import MODEL, PLACEMENTS, SAMPLES, placement, plan_of
 
 PLAN = plan_of(MODEL, sw.Cluster.of("h100", 4, ranks_per_host=2), PLACEMENTS)
@@ -26,7 +27,7 @@ def test_version_1_still_loads_and_is_not_taken_for_edited():
 def test_the_file_has_the_documented_fields_and_one_table_a_line():
     text = PLAN.to_json()
     data = json.loads(text)
-    assert (data["format_version"], data["step_ms"], data["bound_ms"]) == (2, 3.75, 3.5)
+    assert (data["format_version"], data["step_ms"], data["bound_ms"]) == (3, 3.75, 3.5)
     assert data["tables"][1]["shards"] == [
         {"rank": 2, "offset": [0, 0], "size": [1_000_000, 40]},
         {"rank": 0, "offset": [0, 40], "size": [1_000_000, 24]},
@@ -82,6 +83,16 @@ def test_spacing_and_line_ends_are_no_edit(tmp_path):
     assert not sw.Plan.load(tmp_path / "p.json").edited
 
 
+def test_the_order_of_keys_and_the_spelling_of_numbers_are_no_edit():
+    data = json.loads(PLAN.to_json(), parse_float=values.number)
+    plan = sw.Plan.from_json(json.dumps(data, sort_keys=True))
+    assert (plan, plan.edited) == (PLAN, False)
+
+
+def test_a_space_within_a_name_is_an_edit():
+    assert sw.Plan.from_json(PLAN.to_json().replace('"flag_0"', '"flag _0"')).edited
+
+
 def test_a_legal_edit_loads_and_stays_marked_when_saved_again():
     plan = edited(lambda data: data["tables"][1]["shards"][0].update(rank=1))
     assert (plan.by_name["item"].ranks, plan.edited) == ((1, 0), True)
@@ -125,7 +136,7 @@ REFUSED = {
     "not the cluster's ranks": lambda data: data["ranks"].pop(),
     "line 3, step_ms: nan": lambda data: data.update(step_ms=float("nan")),
     "line .*, rows: -1": lambda data: data["model"]["tables"][0].update(rows=-1),
-    "version 3 of the plan format is newer": lambda data: data.update(format_version=3, new=1),
+    "version 4 of the plan format is newer": lambda data: data.update(format_version=4, new=1),
     "not a plan file": lambda data: data.pop("model"),
 }
 

@@ -1,4 +1,4 @@
-"""The samples of version 2 of the model and plan formats, and what users stored before it."""
+"""Every version of the model and plan formats opens whole."""
 
 import dataclasses
 import json
@@ -6,6 +6,8 @@ import json
 import pytest
 
 import shardwise as sw
+from shardwise.formats.device_file import load_device
+from shardwise.formats.migrations import VERSIONS
 from tests.formats.sample import MODEL, PLACEMENTS, SAMPLES, placement, plan_of
 
 ADDED = [
@@ -58,10 +60,49 @@ def test_version_2_of_a_plan_loads():
     assert plan.cluster.describe() == "4 x h100, 2 hosts"
 
 
-@pytest.mark.parametrize("kind", ["model", "plan", "cluster", "device"])
+MODEL_3 = MODEL_2.replace(
+    tables=[*MODEL.tables, ADDED[0].replace(lookahead=True, per_host=True), ADDED[1]],
+    pipeline="lookahead",
+)
+
+
+def placements_3():
+    *first, history, query = placements()
+    layout = dataclasses.replace(history.layout, lookahead=True, per_host=True)
+    return (*first, dataclasses.replace(history, layout=layout), query)
+
+
+def test_version_3_of_a_model_loads():
+    assert sw.load_model(SAMPLES / "model-v3.yaml") == MODEL_3
+    assert sw.load_model(SAMPLES / "model-v3.json") == MODEL_3
+    assert sw.load_model(SAMPLES / "model-v3.csv", batch_size=8).tables == MODEL_3.tables
+
+
+def test_version_3_of_a_plan_loads():
+    plan = sw.Plan.load(SAMPLES / "plan-v3.json")
+    assert (plan, plan.edited) == (plan_of(MODEL_3, plan.cluster, placements_3()), False)
+
+
+def test_a_stored_split_of_rowwise_adagrad_by_columns_opens_may_run_and_says_so():
+    with pytest.warns(sw.ShardwiseWarning, match="splits 'a' by columns.* still runs"):
+        plan = sw.Plan.load(SAMPLES / "plan-v2-split-columns.json")
+    plan.validate()
+    assert (plan.by_name["a"].layout.widths, plan.edited) == ((32,) * 4, False)
+    sw.Plan.from_json(plan.to_json()).validate()
+
+
+def test_a_plan_carries_the_device_and_links_that_were_measured():
+    device = load_device(SAMPLES / "device-v1-calibrated.yaml").replace(network_gb_s=1 / 3)
+    model = sw.Model(tables=[sw.Table(name="a", rows=8, dim=4)], batch_size=1)
+    placed = [placement("a", 8, "table_wise", (4,), [0])]
+    plan = plan_of(model, sw.Cluster.of(device, 4), placed)
+    loaded = sw.Plan.from_json(plan.to_json())
+    assert (loaded.cluster.devices[0], loaded.edited) == (device, False)
+
+
+@pytest.mark.parametrize("kind", VERSIONS)
 def test_each_format_has_a_sample_of_each_version(kind):
-    module = __import__(f"shardwise.formats.{kind}_file", fromlist=["FORMAT_VERSION"])
-    for version in range(1, module.FORMAT_VERSION + 1):
+    for version in range(1, VERSIONS[kind] + 1):
         assert list(SAMPLES.glob(f"{kind}-v{version}.*"))
 
 
