@@ -1,4 +1,4 @@
-"""Compares every strategy on the bundled public models, and rewrites docs/comparison.md.
+"""Compares every strategy on the bundled public models, and rewrites results/comparison.md.
 
     python -m benchmarks.report [FILE ...] [--device h100 --world-size 16 --batch-size 2048]
 
@@ -31,7 +31,7 @@ from shardwise.reports.figures import is_tie
 from shardwise.reports.markdown import markdown
 from shardwise.reports.text import figure
 
-PAGE = Path(__file__).parent.parent / "docs" / "comparison.md"
+PAGE = Path(__file__).parent / "results" / "comparison.md"
 START, END = "<!-- benchmarks.report: start -->", "<!-- benchmarks.report: end -->"
 #: Each model keeps its bundled batch size and optimizer, on a cluster whose devices hold it.
 CLUSTERS = {

@@ -25,7 +25,8 @@ import pytest
 from shardwise.cli.main import run
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LINKING = [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("benchmarks/*/*.md")]
 BLOCK = re.compile(
     r"^(?: *<!-- *(?P<mark>[^\n]*?) *-->\n+)?(?P<indent> *)```(?P<language>\w*)\n"
     r"(?P<code>.*?)^(?P=indent)```",
@@ -106,11 +107,23 @@ def test_the_examples_run(page):
     run_page(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose_of(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (target.exists() and anchor):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-").lower() for text in headings]
+
+
+@pytest.mark.parametrize("page", sorted(LINKING), ids=lambda page: page.name)
+def test_the_links_lead_to_pages_and_headings(page):
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_costs FOLDER
 
 Needs no GPU and no torch. It prints the constants to write in estimators/gpu_constants.py, and the
-tables of docs/accuracy.md, which also says what FOLDER must hold.
+tables of benchmarks/results/gpu_costs.md, which also says what FOLDER must hold.
 """
 
 import argparse
@@ -119,7 +119,7 @@ def main():
         kernels, steps = cases.kernels(folder), cases.steps(folder)
         unseen = cases.under_torch(folder)
     except FileNotFoundError as error:
-        parser.error(f"{error.filename} is missing. docs/accuracy.md lists the files.")
+        parser.error(f"{error.filename} is missing. See benchmarks/results/gpu_costs.md.")
     nvlink, pcie = cases.one_host(timed, True, "device"), cases.one_host(timed, False, "ranks")
     families = cases.one_host(timed, True, "family")
     hosts = cases.many_hosts(timed)

@@ -1,6 +1,6 @@
 """Published GPU timings, read from a folder, as cases that the cost model can be held against.
 
-docs/accuracy.md says where each file comes from, and what its columns are.
+benchmarks/results/gpu_costs.md says where each file comes from, and what its columns are.
 """
 
 import functools

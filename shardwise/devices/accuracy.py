@@ -1,6 +1,6 @@
 """How far an estimated step may be from the real one, for each kind of device and cluster.
 
-docs/accuracy.md says how each of these errors was measured.
+docs/benchmarks.md says how each of these errors was measured.
 """
 
 from typing import NamedTuple

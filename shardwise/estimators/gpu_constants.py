@@ -1,7 +1,7 @@
 """The constants of the GPU cost model that were fitted to published measurements.
 
 `python -m benchmarks.gpu_costs FOLDER` fits them again, and prints the values to write here.
-docs/accuracy.md names the measurements. With a device's bandwidths, the constants give every
+docs/benchmarks.md has their errors. With a device's bandwidths, the constants give every
 coefficient of a device that was never calibrated.
 """
 

@@ -16,7 +16,7 @@ from shardwise.cli.main import COMMANDS, run
 from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, ShardwiseWarning
 from tests.reports.plans import hostile_plan
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def test_a_missing_runtime_prints_the_routes_that_the_manual_gives(monkeypatch):
     first, *rest = failure("`shardwise run`").splitlines()
     assert first == "`shardwise run` needs torch, FBGEMM and TorchRec, and torch is not installed."
     commands = [line.strip() for line in rest if "pip install" in line]
-    manual = (Path(__file__).parents[2] / "docs" / "installing.md").read_text().splitlines()
+    manual = (Path(__file__).parents[2] / "docs" / "install.md").read_text().splitlines()
     assert commands and set(commands) <= set(manual)
 
 
