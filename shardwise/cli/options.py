@@ -43,11 +43,15 @@ _MODEL_FLAGS = {
     "sharding": ("LIST", "Allow only these sharding types, such as table_wise,row_wise."),
     "kernel": ("LIST", "Allow only these kernels, such as fused,dense."),
     "min_width": ("N", "The narrowest column shard to allow."),
-    "exact_optimizer": (None, "Rule out splits that change an optimizer's arithmetic."),
+    "exact_optimizer": (
+        None,
+        "Forbid or allow splits by column that change an optimizer's arithmetic.  "
+        "[default: only if --sharding names such a type]",
+    ),
     "dedup": (None, "Force or forbid sending each distinct row once.  [default: by table]"),
 }
 #: The switches that also have a --no- form.
-_NEGATABLE = ("dedup",)
+_NEGATABLE = ("exact_optimizer", "dedup")
 _HOST_FLAGS = {
     "ranks_per_host": ("N", "Ranks on each host.  [default: from the device]"),
     "memory": ("SIZE", "Memory of each rank, such as 40GiB.  [default: from the device]"),
@@ -70,7 +74,7 @@ def _flag(name: str) -> str:
 def _with_flags(flags: Mapping[str, tuple[str | None, str]], command: Any) -> Any:
     for name, (metavar, text) in reversed(list(flags.items())):
         kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
-        spelt = f"{_flag(name)}/--no-{name}" if name in _NEGATABLE else _flag(name)
+        spelt = f"{_flag(name)}/--no-{_flag(name)[2:]}" if name in _NEGATABLE else _flag(name)
         command = click.option(spelt, default=None, help=text, **kind)(command)
     return command
 

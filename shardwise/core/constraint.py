@@ -11,7 +11,7 @@ from shardwise.core.layout import Kernel, Layout, Sharding
 
 
 class Constraint(Record):
-    """Rules that limit how a table may be sharded. A field left at None allows everything.
+    """Rules that limit how a table may be sharded. A field left at None sets no limit.
 
     Args:
         sharding: The sharding types to allow.
@@ -20,7 +20,8 @@ class Constraint(Record):
         ranks: The only ranks that may hold a shard.
         group: A name. The tables of one group are kept whole, on one rank.
         cache_fraction: The share of rows that `fused_uvm_caching` caches on the device.
-        exact_optimizer: Whether to forbid splits by column that change the optimizer's arithmetic.
+        exact_optimizer: True forbids, and False allows, splits by column that change the
+            optimizer's arithmetic. By default they are chosen only if `sharding` names such a type.
         dedup: True forces, and False forbids, sending each distinct row once.
         lookahead: True forces, and False forbids, sending rows while the dense layers compute.
         per_host: True forces, and False forbids, sending each distinct row once for each host.
@@ -39,8 +40,8 @@ class Constraint(Record):
     group: str | None = None
     #: Fixes the cached share of rows under `fused_uvm_caching`.
     cache_fraction: float | None = Field(default=None, gt=0, le=1)
-    #: Rules out splits by column where they would change the optimizer's arithmetic.
-    exact_optimizer: bool = False
+    #: Forbids (true) or allows (false) splits by column that change the optimizer's arithmetic.
+    exact_optimizer: bool | None = None
     #: Forces (true) or forbids (false) sending each distinct row once.
     dedup: bool | None = None
     #: Forces (true) or forbids (false) sending distinct rows while the dense layers compute.
@@ -56,6 +57,13 @@ class Constraint(Record):
             return allowed
         order = list(type(allowed[0])).index if isinstance(allowed[0], Enum) else None
         return tuple(sorted(set(allowed), key=order))
+
+    @property
+    def keeps_arithmetic(self) -> bool:
+        """Whether the planner must not choose a layout that changes the optimizer's arithmetic."""
+        if self.exact_optimizer is not None:
+            return self.exact_optimizer
+        return not any(sharding.splits_columns for sharding in self.sharding or ())
 
     def merge(self, own: "Constraint", table_name: str) -> "Constraint":
         """Combine these model-wide rules with a table's own, so that both hold.

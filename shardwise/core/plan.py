@@ -1,6 +1,7 @@
 """A plan: where every table lives, what that costs, and how good it is known to be."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -106,6 +107,11 @@ class Plan:
         """Return the slowest rank's time in each phase."""
         return {p: max(load.phase_ms[p] for load in self.ranks) for p in self.ranks[0].phase_ms}
 
+    @property
+    def arithmetic_notes(self) -> list[str]:
+        """Return sentences on the tables whose split changes their optimizer's arithmetic."""
+        return arithmetic_notes(self.model, self.tables)
+
     def to_json(self) -> str:
         """Return the text of the plan's file. Equal plans give equal text."""
         from shardwise.formats.plan_file import write_plan
@@ -196,6 +202,23 @@ class Plan:
             InputError: A table is missing, or its placement breaks a rule or would not run.
         """
         check_placements(self.tables, self.model, self.cluster)
+
+
+def arithmetic_notes(model: Model, placements: Sequence[Placement]) -> list[str]:
+    """Return sentences on the tables whose split changes their optimizer's arithmetic."""
+    changed: dict[str, list[str]] = defaultdict(list)
+    for placement in placements:
+        table = model.by_name[placement.name]
+        optimizer = model.optimizer_of(table)
+        if optimizer and rules.changes_arithmetic(table, placement.layout, model):
+            facts = optimizer.facts
+            effect = "keeps one accumulator" if facts.row_states else "takes one norm"
+            changed[f"{facts.title[0].upper()}{facts.title[1:]} {effect}"].append(table.name)
+    return [
+        f"{effect} per column shard, so {some(names, 3)} will not train exactly as unsharded. "
+        "The rule exact_optimizer (--exact-optimizer) forbids such splits."
+        for effect, names in changed.items()
+    ]
 
 
 def check_placements(placements: tuple[Placement, ...], model: Model, cluster: Cluster) -> None:

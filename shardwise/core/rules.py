@@ -57,6 +57,20 @@ def changes_arithmetic(table: Table, layout: Layout, model: Model) -> bool:
     return len(layout.widths) > 1 and optimizer is not None and optimizer.facts.couples_columns
 
 
+def unplanned_split_refusal(
+    planned: Table, real: Table, layout: Layout, model: Model
+) -> str | None:
+    """Return why a split that was harmless under the planned optimizer is not under the real."""
+    if changes_arithmetic(planned, layout, model) or not changes_arithmetic(real, layout, model):
+        return None
+    if not model.constraint_of(planned).keeps_arithmetic:
+        return None
+    return (
+        f"it was planned for {model.optimizer_of(planned)}, and its split by columns changes the "
+        f"arithmetic of {model.optimizer_of(real)}, which only exact_optimizer: false allows"
+    )
+
+
 def allowed_shardings(table: Table, constraint: Constraint) -> tuple[Sharding, ...]:
     """Return the sharding types that both a table's collection and its merged rules allow."""
     facts = table.collection.facts

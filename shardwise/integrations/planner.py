@@ -75,7 +75,8 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             path of a saved plan or of a log that holds one.
         keep_state: With `previous`, whether every table's optimizer state must keep its shape and
             its key, so that the checkpoint loads. If false, the changes are only reported.
-        exact_optimizer: Whether to forbid splits by column that change an optimizer's arithmetic.
+        exact_optimizer: True forbids, and False allows, splits by column that change an optimizer's
+            arithmetic. By default only a table whose constraint names a column-wise type gets one.
         pipeline: The train pipeline that will run the plan, as in `Model`.
         dense_ms: The forward and backward time of the dense layers, as in `Model`.
 
@@ -107,7 +108,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         device: PathLike | None = None,
         previous: Any = None,
         keep_state: bool = True,
-        exact_optimizer: bool = False,
+        exact_optimizer: bool | None = None,
         pipeline: Literal["none", "sparse_dist", "prefetch"] | None = None,
         dense_ms: float | None = None,
         **others: Any,

@@ -9,7 +9,7 @@ from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.types import PlannerErrorType
 
 from shardwise.common.errors import InputError, NoPlanError, some
-from shardwise.core.layout import Layout, Placement
+from shardwise.core.layout import Layout, Placement, Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.device import Device
@@ -137,7 +137,22 @@ class Search:
 
     def _job(self, remedies: bool) -> Job:
         by_table = self._layouts.by_table(self._keep)
-        return Job(self.model, self.cluster, self._costs, self._budget, remedies, by_table)
+        exact = frozenset(each.table.name for each in self._costed if self._keeps_arithmetic(each))
+        job = self.model, self.cluster, self._costs, self._budget, remedies, by_table
+        return Job(*job, exact=exact)
+
+    def _keeps_arithmetic(self, each: Costed) -> bool:
+        """Tell whether a table must not be split so that its optimizer's arithmetic changes.
+
+        The types that a sharder merely offers are not asked for, unless it offers no others. A
+        table that is split today stays so, or its checkpoint would not load.
+        """
+        old = self._keep.get(each.table.name)
+        if self.model.constraint.exact_optimizer is False or (old and len(old.widths) > 1):
+            return False
+        by_columns = {sharding.value for sharding in Sharding if sharding.splits_columns}
+        named = by_columns.intersection(each.offer.constraints.sharding_types or ())
+        return not (named or by_columns.issuperset(name for name, _ in each.pairs))
 
     def _own(self, cache_widths: Mapping[str, int] | None = None) -> CostModel:
         deduplicated = {

@@ -19,7 +19,7 @@ from shardwise.core.collection import CollectionKind
 from shardwise.core.layout import Placement, Sharding
 from shardwise.core.model import Model
 from shardwise.core.padding import padding
-from shardwise.core.plan import Plan
+from shardwise.core.plan import Plan, arithmetic_notes
 from shardwise.devices.device import DeviceKind
 from shardwise.formats.modules import Collection, ModuleTable, check_shape, match_tables
 from shardwise.kernels import table_optimizer
@@ -223,6 +223,7 @@ def check_plan(
         reason = (
             rules.runtime_refusal(real, layout, plan.model, cluster)
             or rules.constraint_refusal(real, layout, plan.model, constraint)
+            or rules.unplanned_split_refusal(planned, real, layout, plan.model)
             or table_config.optimizer.refusal(
                 layout.sharding is Sharding.DATA_PARALLEL, bool(padding(real.dtype, layout))
             )
@@ -237,6 +238,9 @@ def check_plan(
         expected = plan.model.optimizer_of(planned)
         if not table_config.optimizer.frozen and real.optimizer is not expected:
             differing.append(f"{planned.name!r} trains with {real.optimizer}, not {expected}")
+    asked = {t.name for t in plan.model.tables if not plan.model.constraint_of(t).keeps_arithmetic}
+    for note in arithmetic_notes(plan.model, [p for p in plan.tables if p.name not in asked]):
+        warnings.warn(note, ShardwiseWarning, stacklevel=2)
     decaying = [
         repr(n) for n, t in tables.items() if t.optimizer.kernel_options.get("weight_decay")
     ]

@@ -69,7 +69,7 @@ def _ranked(problem: Problem, rule: Baseline) -> Ints:
     other_type, replicated, dislike, dedup = np.array(traits)[inverse].T
     shards = options.counts.sum(axis=1) * options.span
     keys = problem.even_ms, other_type, shards, replicated, dislike, options.empty, dedup
-    return np.lexsort((*keys, options.offloads, options.table_class))
+    return np.lexsort((*keys, options.offloads, ~problem.usable, options.table_class))
 
 
 def may_beat(problem: Problem, name: str, step_ms: float) -> bool:
@@ -110,7 +110,8 @@ def baseline(problem: Problem, name: str) -> State:
     room, fitted = problem.capacity, True
     for item in items.tolist():
         attempts = []
-        for option in ranked[starts[item] : ends[item]].tolist():
+        own = ranked[starts[item] : ends[item]]
+        for option in own[problem.usable[own]].tolist():
             left = room - options.common_bytes[option]
             trial = placer.copy()
             homes, load = trial.add(item, option, left), trial.load

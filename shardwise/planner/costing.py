@@ -9,13 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.common.errors import InputError, some, suggest
+from shardwise.common.errors import InputError, suggest
 from shardwise.common.installation import require_runtime
 from shardwise.common.units import format_bytes
-from shardwise.core import rules
 from shardwise.core.layout import Placement
 from shardwise.core.model import Model
-from shardwise.core.plan import Plan, RankLoad
+from shardwise.core.plan import Plan, RankLoad, arithmetic_notes
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import Device
 from shardwise.estimators.bulk import cost_pairs
@@ -106,24 +105,8 @@ def cost_plan(
         cost_model=costs.name,
         intra_host_bytes=intra,
         inter_host_bytes=inter,
-        notes=(*model.assumptions(), *_side_effects(model, placements)),
+        notes=(*model.assumptions(), *arithmetic_notes(model, placements)),
     )
-
-
-def _side_effects(model: Model, placements: Sequence[Placement]) -> list[str]:
-    changed: dict[str, list[str]] = defaultdict(list)
-    for placement in placements:
-        table = model.by_name[placement.name]
-        optimizer = model.optimizer_of(table)
-        if optimizer and rules.changes_arithmetic(table, placement.layout, model):
-            facts = optimizer.facts
-            effect = "keeps one accumulator" if facts.row_states else "takes one norm"
-            changed[f"{facts.title[0].upper()}{facts.title[1:]} {effect}"].append(table.name)
-    return [
-        f"{effect} per column shard, so {some(names, 3)} will not train exactly as unsharded. "
-        "The rule exact_optimizer (--exact-optimizer) forbids such splits."
-        for effect, names in changed.items()
-    ]
 
 
 def overflow(plan: Plan) -> str | None:

@@ -14,6 +14,7 @@ from shardwise.core.table import DataType, Table
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.planner.bisection import first_where, world_sizes
+from shardwise.planner.checks import ALLOW_INEXACT
 from shardwise.planner.enumerator import CACHE_FRACTIONS
 from shardwise.planner.options import MEMORY
 from shardwise.planner.problem import Problem
@@ -42,6 +43,13 @@ def no_fit(model: Model, cluster: Cluster, result: Result, works: Works) -> NoPl
         limit = "in time" if result.stop_reason == "time_limit" else "by the search"
         verdict = f"no plan was found {limit}, though one may exist"
     remedies = list(_remedies(model, cluster, works))
+    if result.problem.options.barred.any() and not too_large:
+        shortfall += (
+            ". Splits by column were left out, as they change the optimizer's arithmetic "
+            "(see exact_optimizer)"
+        )
+        if works(model.replace(exact_optimizer=False), cluster):
+            remedies.insert(0, f"allowing those splits, with {ALLOW_INEXACT}")
     if remedies:
         advice = "Each of these was tried, and fits:" + "".join(f"\n  - {r}" for r in remedies)
     elif result.stop_reason == "time_limit":
@@ -54,7 +62,7 @@ def no_fit(model: Model, cluster: Cluster, result: Result, works: Works) -> NoPl
 def _left_out(model: Model, problem: Problem) -> str:
     """Return words for the legal layouts that are not searched, and that might fit."""
     options, found = problem.options, []
-    if (options.counts.sum(axis=1) > 1).any():
+    if (options.counts[problem.usable].sum(axis=1) > 1).any():
         found.append("column shards of unequal widths, or more of them than ranks")
     # A cache only adds to the device's bytes, unless the rules allow no uncached kernel.
     rules_of = map(model.constraint_of, {t.constraint: t for t in model.tables}.values())
@@ -114,7 +122,7 @@ def _rules_note(model: Model, tables: list[Table]) -> str:
         f"{rules.cite(field, table, model)} (table {table.name!r})"
         for table in tables
         for field, value in model.constraint_of(table)
-        if value != getattr(UNCONSTRAINED, field)
+        if value is not None and (field, value) != ("exact_optimizer", False)
     ]
     return f", under {some(cited, 3)}" if cited else ""
 

@@ -11,6 +11,7 @@ from shardwise.core.layout import Layout
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.planner import enumerator
+from shardwise.planner.checks import ALLOW_INEXACT
 from shardwise.planner.costing import costs_for
 from shardwise.planner.formulation import build
 from shardwise.planner.options import MEMORY
@@ -81,6 +82,7 @@ def _legal_layouts(plan: Plan, table: Table) -> list[Alternative]:
         offload=True,
         given={name: (each.layout,) for name, each in others.items()},
         extra={table.name: placement.layout},
+        exact={table.name} if rule.keeps_arithmetic else (),
     )
     rest, item, options = State.of(problem, others), plan.tables.index(placement), problem.options
     scorer = Scorer(problem, plan.step_ms)
@@ -93,7 +95,10 @@ def _legal_layouts(plan: Plan, table: Table) -> list[Alternative]:
         state = rest.with_items(np.array([item]), np.array([option]), groups)
         (layout,), span = options.layouts[option], int(options.span[option])
         size = int(largest[options.types[option, 0]] + options.common_bytes[option])
-        if state.overflow_bytes:
+        if not problem.usable[option]:
+            reason = f"it changes the optimizer's arithmetic, unless {ALLOW_INEXACT} allows that"
+            found.append(Alternative(layout, False, None, shard_bytes=size, refusal=reason))
+        elif state.overflow_bytes:
             reason = f"beside the other tables it is {format_bytes(state.overflow_bytes)} too large"
             found.append(Alternative(layout, False, None, shard_bytes=size, refusal=reason))
         else:

@@ -1,10 +1,11 @@
 """Building a `Problem` from a model and a cluster: every option is enumerated and costed."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from shardwise.core import rules
 from shardwise.core.layout import Layout
 from shardwise.core.model import Model
 from shardwise.core.table import Table
@@ -28,6 +29,7 @@ def build(
     *,
     given: Mapping[str, Sequence[Layout]] | None = None,
     extra: Mapping[str, Layout] | None = None,
+    exact: Collection[str] = (),
     ungrouped: bool = False,
 ) -> Problem:
     """Enumerate and cost every option.
@@ -39,9 +41,11 @@ def build(
         offload: If false, host memory is used only where the rules leave nothing else.
         given: For some tables, by name: the only layouts to consider.
         extra: For some tables, by name: one more layout to consider.
+        exact: The names of the tables whose optimizer must keep its arithmetic. Layouts that
+            change it are costed but not usable, except for a table's `extra` one.
         ungrouped: Whether to let the tables of a `group` rule lie on different ranks.
     """
-    layouts_of = _Layouts(model, cluster, costs, offload, given or {}, extra or {})
+    layouts_of = _Layouts(model, cluster, costs, offload, given or {}, extra or {}, exact)
     groups: dict[Hashable, list[Table]] = defaultdict(list)
     for index, table in enumerate(model.tables):
         groups[(not ungrouped and layouts_of.rules[table.constraint].group) or index].append(table)
@@ -63,7 +67,7 @@ def build(
     builder, parts = OptionBuilder(model, cluster, costs), []
     for batch, pairs in batches.items():
         numbers, tables = zip(*pairs, strict=True)
-        parts.append(builder.cost(tables, np.array(numbers), layouts_of.by_batch[batch]))
+        parts.append(builder.cost(tables, np.array(numbers), *layouts_of.by_batch[batch]))
     single, class_of = joined(parts), np.full(len(distinct), -1)
     parts, complete = [], True
     for numbers, table_class in classes.items():
@@ -89,7 +93,7 @@ def build(
         items=items,
         item_class=np.array(item_class),
         options=options._replace(common_ms=options.common_ms @ to_paths),
-        usable=np.ones(len(options.span), bool),
+        usable=~options.barred,
         loads=loads,
         type_span=type_span,
         objective=Objective(whole.weights @ shares, whole.constant_ms),
@@ -120,8 +124,9 @@ class _Layouts:
         offload: bool,
         given: Mapping[str, Sequence[Layout]],
         extra: Mapping[str, Layout],
+        exact: Collection[str],
     ) -> None:
-        self._model, self._cluster, self._offload = model, cluster, offload
+        self._model, self._cluster, self._offload, self._exact = model, cluster, offload, exact
         self._given, self._extra, self._dedup = given, extra, costs.name == "shardwise"
         ruled = {table.constraint: table for table in model.tables}
         self.rules = {own: model.constraint_of(table) for own, table in ruled.items()}
@@ -135,7 +140,8 @@ class _Layouts:
         self._large = _largest_tables(model)
         self._known: dict[Hashable, int] = {}
         self._batches: dict[Hashable, int] = {}
-        self.by_batch: dict[Hashable, tuple[Layout, ...]] = {}
+        #: A batch's layouts, and those of them that are barred.
+        self.by_batch: dict[Hashable, tuple[tuple[Layout, ...], frozenset[Layout]]] = {}
 
     def batch(self, table: Table) -> int:
         """Return the table's batch. Rules that allow the same things give the same one."""
@@ -144,7 +150,8 @@ class _Layouts:
             enumerator.shape(table, self._model, self._cluster),
             traits(table) in self._large,
         )
-        if (key := (shape, table.constraint, large, given, extra)) not in self._known:
+        exact = table.name in self._exact
+        if (key := (shape, table.constraint, large, given, extra, exact)) not in self._known:
             found = [x for x in given if self._offload or not x.kernel.offloads] or list(given)
             found = found or enumerator.layouts(
                 *(table, self._model, self._cluster, self._offload, self._dedup),
@@ -153,8 +160,11 @@ class _Layouts:
             )
             layouts = tuple(dict.fromkeys([*found, extra] if extra else found))
             ranks = self.rules[table.constraint].ranks or tuple(range(self._cluster.world_size))
-            batch = self._batches.setdefault((shape, layouts, ranks), len(self._batches))
-            self._known[key], self.by_batch[batch] = batch, layouts
+            barred = frozenset(
+                x for x in found if exact and rules.changes_arithmetic(table, x, self._model)
+            ) - {extra}
+            batch = self._batches.setdefault((shape, layouts, barred, ranks), len(self._batches))
+            self._known[key], self.by_batch[batch] = batch, (layouts, barred)
         return self._known[key]
 
 

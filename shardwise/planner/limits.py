@@ -10,7 +10,7 @@ import numpy as np
 from shardwise.common.errors import ShardwiseError, some
 from shardwise.common.units import format_bytes
 from shardwise.core import rules
-from shardwise.core.constraint import UNCONSTRAINED, Constraint
+from shardwise.core.constraint import Constraint
 from shardwise.core.layout import Placement
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
@@ -112,8 +112,8 @@ def _rules(plan: Plan) -> Iterator[str]:
     """Yield a sentence for each kind of rule without which a plan is faster."""
     model = plan.model
     own = {model.constraint, *(table.constraint for table in model.tables)}
-    for field, default in UNCONSTRAINED:
-        if all(getattr(rule, field) == default for rule in own):
+    for field, default in Constraint(exact_optimizer=False):
+        if all(getattr(rule, field) in (None, default) for rule in own):
             continue
         lifted = {rule: rule.replace(**{field: default}) for rule in own}
         tables = tuple(

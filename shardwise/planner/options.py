@@ -9,7 +9,7 @@ A load has these rows: milliseconds in each phase, then device bytes, then host 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,8 @@ class Options(NamedTuple):
     #: Whether its shards must share a host.
     one_host: Mask
     offloads: Mask
-    #: Whether it changes the optimizer's arithmetic.
-    inexact: Mask
+    #: Whether it changes the optimizer's arithmetic without the user's leave.
+    barred: Mask
     #: Whether it leaves some rank a shard with no rows.
     empty: Mask
     #: How far it is from a whole table on one device, in column shards or their equivalent.
@@ -75,15 +75,25 @@ class OptionBuilder:
         self.fixed_sets: dict[frozenset[FixedCost], int] = {}
         self.allowed_sets: dict[tuple[int, ...], int] = {tuple(range(cluster.world_size)): 0}
 
-    def cost(self, tables: Sequence[Table], classes: Ints, layouts: Sequence[Layout]) -> Options:
+    def cost(
+        self,
+        tables: Sequence[Table],
+        classes: Ints,
+        layouts: Sequence[Layout],
+        barred: Collection[Layout],
+    ) -> Options:
         """Return the options of tables that have one shape and one rule for their ranks."""
         families: dict[Any, list[Layout]] = defaultdict(list)
         for each in layouts:
             families[each.sharding, each.kernel, each.cache_fraction, each.dedup].append(each)
-        return joined([self._cost_family(tables, classes, each) for each in families.values()])
+        return joined([self._cost_family(tables, classes, x, barred) for x in families.values()])
 
     def _cost_family(
-        self, tables: Sequence[Table], classes: Ints, layouts: list[Layout]
+        self,
+        tables: Sequence[Table],
+        classes: Ints,
+        layouts: list[Layout],
+        barred: Collection[Layout],
     ) -> Options:
         """Return the options under layouts that differ only in their column shards."""
         table, first, span = tables[0], layouts[0], layouts[0].sharding.span(self._cluster)
@@ -136,7 +146,7 @@ class OptionBuilder:
             allowed_set=shared(self._allowed_set(self._model.constraint_of(table).ranks, span)),
             one_host=per_layout((shards > 1) & (first.sharding is Sharding.TABLE_COLUMN_WISE)),
             offloads=shared(first.kernel.offloads),
-            inexact=per_layout(inexact),
+            barred=per_layout([each in barred for each in layouts]),
             empty=shared(empty),
             complexity=per_layout(complexity),
         )

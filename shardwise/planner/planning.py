@@ -1,11 +1,11 @@
 """From a model and a cluster to a checked plan."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from shardwise.common.errors import NoPlanError, ShardwiseError
-from shardwise.core.layout import Layout
+from shardwise.core.layout import Layout, Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
@@ -14,7 +14,7 @@ from shardwise.estimators.cost import CostModel
 from shardwise.planner import diagnosis
 from shardwise.planner.baselines import baseline
 from shardwise.planner.budget import Budget
-from shardwise.planner.checks import check_input
+from shardwise.planner.checks import ALLOW_INEXACT, check_input, exact_tables
 from shardwise.planner.costing import cost_plan, costs_for, overflow
 from shardwise.planner.enumerator import CACHE_FRACTIONS
 from shardwise.planner.formulation import build
@@ -23,8 +23,8 @@ from shardwise.planner.search.solver import Goal, Result, lower_bound, solve
 from shardwise.planner.state import State
 from shardwise.planner.towers import pin_towers
 
-#: How the note begins that gives the exact plan's step beside a plan with changed arithmetic.
-EXACT_STEP = "Without the splits that change the optimizer's arithmetic"
+#: How the note begins that says what a plan with changed arithmetic would gain.
+INEXACT_STEP = "Splits by column would change the optimizer's arithmetic, so none was chosen."
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,18 @@ class Job:
     remedies: bool = True
     #: For some tables, by name: the only layouts to consider, all legal.
     layouts: Mapping[str, tuple[Layout, ...]] | None = None
-    #: Whether to give up a little time for exact arithmetic or for even memory.
+    #: Whether to give up a little time for even memory, and to look at barred layouts.
     tidy: bool = True
+    #: The tables whose optimizer must keep its arithmetic, by name. None: as their rules say.
+    exact: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", pin_towers(self.model, self.cluster))
+
+    @cached_property
+    def exact_tables(self) -> frozenset[str]:
+        """The names of the tables that get no layout which changes the optimizer's arithmetic."""
+        return exact_tables(self.model) if self.exact is None else self.exact
 
     def problems(self, extra: Mapping[str, Layout] | None = None) -> Iterator[tuple[Problem, bool]]:
         """Yield the problems to try in turn, and whether each holds every kernel that may be used.
@@ -63,7 +70,8 @@ class Job:
     ) -> Problem:
         """Enumerate and cost the job's options. `formulation.build` describes the arguments."""
         job = self.model, self.cluster, self.costs, offload and self.cluster.host_memory_bytes > 0
-        return build(*job, given=self.layouts, extra=extra, ungrouped=ungrouped)
+        exact = self.exact_tables
+        return build(*job, given=self.layouts, extra=extra, exact=exact, ungrouped=ungrouped)
 
     def checked(self, state: State, strategy: str) -> Plan:
         """Return the plan of a state, validated and costed from scratch."""
@@ -81,7 +89,7 @@ class Job:
             InputError: The problem is too large, or a rule names a rank that is not there.
             NoPlanError: No plan came out. The message says why, and what would give one.
         """
-        check_input(self.model, self.cluster)
+        check_input(self.model, self.cluster, self.exact_tables.difference(extra or ()))
         for problem, all_kernels in self.problems(extra):
             goal = Goal.TIDY if self.tidy else Goal.FAST
             result = solve(problem, self.budget, all_kernels, goal)
@@ -93,16 +101,23 @@ class Job:
 
         def works(model: Model, cluster: Cluster) -> bool:
             wanted = self.remedies and not self.budget.spent()
-            return wanted and fits(model, cluster, self.costs.name, self.budget)
+            exact = None if model.constraint.exact_optimizer is False else self.exact
+            return wanted and fits(model, cluster, self.costs.name, self.budget, exact)
 
         raise diagnosis.no_fit(self.model, self.cluster, result, works)
 
 
-def fits(model: Model, cluster: Cluster, cost_model: str, budget: Budget) -> bool:
-    """Tell whether some plan is found, however slow."""
+def fits(
+    model: Model,
+    cluster: Cluster,
+    cost_model: str,
+    budget: Budget,
+    exact: frozenset[str] | None = None,
+) -> bool:
+    """Tell whether some plan is found, however slow. `Job` describes `exact`."""
     try:
-        check_input(model, cluster)
-        job = Job(model, cluster, costs_for(cost_model, model, cluster), budget)
+        job = Job(model, cluster, costs_for(cost_model, model, cluster), budget, exact=exact)
+        check_input(model, cluster, job.exact_tables)
     except ShardwiseError:
         return False
     return any(solve(problem, budget, goal=Goal.FIT).fits for problem, _ in job.problems())
@@ -120,13 +135,13 @@ def best_plan(job: Job) -> Plan:
 
 
 def _scope_notes(plan: Plan, result: Result) -> Iterator[str]:
-    """Yield notes on the step with exact optimizer arithmetic, and on the cache sizes tried."""
-    if result.exact_ms == math.inf:
-        yield f"{EXACT_STEP}, no plan was found that fits."
-    elif result.exact_ms is not None:
+    """Yield notes on what the search left out: changed arithmetic, and other cache sizes."""
+    if result.inexact_ms:
+        gain = 1 - result.inexact_ms / plan.step_ms
         yield (
-            f"{EXACT_STEP}, the best plan found takes an estimated {result.exact_ms:.4g} ms, "
-            f"{result.exact_ms / plan.step_ms - 1:.1%} more than this one's {plan.step_ms:.4g} ms."
+            f"{INEXACT_STEP} With {ALLOW_INEXACT}, a brief search "
+            f"finds an estimated {result.inexact_ms:.3g} ms, "
+            f"{gain:.0%} less than this plan's {plan.step_ms:.3g} ms."
         )
     offloaded = (
         t for t, p in zip(plan.model.tables, plan.tables, strict=True) if p.kernel.offloads
@@ -145,7 +160,9 @@ def baseline_plan(job: Job, name: str) -> Plan:
     Raises:
         NoPlanError: That plan does not fit.
     """
-    check_input(job.model, job.cluster)
+    if name == Sharding.COLUMN_WISE:  # To ask for it is to ask for the splits.
+        job = replace(job, exact=frozenset())
+    check_input(job.model, job.cluster, job.exact_tables)
     problem, _ = next(job.problems())
     plan = job.checked(baseline(problem, name), name)
     if reason := overflow(plan):

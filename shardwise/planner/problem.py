@@ -105,17 +105,18 @@ class Problem:
 
     @cached_property
     def excess_alone(self) -> Floats:
-        """By option: how many bytes too large its largest shard is for the roomiest rank."""
+        """By usable option: how many bytes too large its largest shard is for the roomiest rank."""
         options = self.options
         largest = np.maximum.reduceat(self.loads[MEMORY:, 0], self.type_start, axis=1)
         device, host = (largest[:, options.types] * (options.counts > 0)).max(axis=2)
         room = np.where(self.allowed_sets, self.capacity, -np.inf).max(axis=1)[options.allowed_set]
-        return np.maximum(device + options.common_bytes - room, host - self.pool_bytes)
+        excess = np.maximum(device + options.common_bytes - room, host - self.pool_bytes)
+        return np.where(self.usable, excess, np.inf)
 
     @cached_property
     def fitting(self) -> Mask:
         """By option: whether it is usable, and its shards each fit some empty rank."""
-        return self.usable & (self.excess_alone <= 0)
+        return self.excess_alone <= 0
 
     @cached_property
     def fastest_costs(self) -> Floats:

@@ -18,7 +18,7 @@ from shardwise.devices.cluster import Cluster
 from shardwise.measure.scaling import cap_rows
 from shardwise.planner.budget import Progress
 from shardwise.planner.imported import PlanSource, as_plan, read_source
-from shardwise.planner.planning import EXACT_STEP
+from shardwise.planner.planning import INEXACT_STEP
 from shardwise.reports import dedup, figures, wording
 from shardwise.reports.document import Cell, Grid, Remark, Section
 from shardwise.reports.entries import Entry, measured, planned, saved
@@ -266,7 +266,9 @@ def _notes(entries: Sequence[Entry]) -> list[str]:
             notes.append(f"{entry.name}: {entry.reason}")
         elif entry.plan and (entry.name == "ilp" or entry.plan.stop_reason == "time_limit"):
             notes.append(f"{entry.name}: {wording.quality(entry.plan)}")
-            notes += [f"{entry.name}: {n}" for n in entry.plan.notes if n.startswith(EXACT_STEP)]
+            notes += [f"{entry.name}: {n}" for n in entry.plan.notes if n.startswith(INEXACT_STEP)]
+        if entry.plan:
+            notes += [f"{entry.name}: {note}" for note in entry.plan.arithmetic_notes]
         if entry.plan and (count := sum(placement.dedup for placement in entry.plan.tables)):
             saving = dedup.saving(entry.plan)
             if entry.without_dedup_ms:

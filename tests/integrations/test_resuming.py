@@ -1,5 +1,7 @@
 """Switching planners between a checkpoint and the run that resumes from it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -66,6 +68,17 @@ def test_a_previous_plan_of_other_tables_is_refused():
 def test_exact_optimizer_keeps_rows_whole_also_while_the_optimizer_is_unknown(given):
     plan = planner(constraints=BUSY, exact_optimizer=True).plan(bags([10**6]), given)
     assert widths(plan.plan[""]["t0"]) == [256]
+
+
+def test_row_wise_adagrad_is_split_by_columns_only_on_request():
+    def cut(**options):
+        return widths(planner(**options).plan(bags([10**6]), sharders()).plan[""]["t0"])
+
+    unnamed = {"t0": replace(BUSY["t0"], sharding_types=None)}
+    assert cut(constraints=unnamed) == [256]
+    assert len(cut(constraints=BUSY)) > 1
+    only = {"t0": replace(unnamed["t0"], compute_kernels=["fused"], pooling_factors=[1, 1])}
+    assert cut(constraints=only) == [256] != cut(constraints=only, exact_optimizer=False)
 
 
 def test_column_shards_are_equally_wide_as_load_state_dict_needs():

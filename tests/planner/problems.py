@@ -72,10 +72,18 @@ def random_problem(seed, tables, worlds, dims, offload=0.0):
     )
 
 
+def with_memory(cluster, factor):
+    groups = [g.replace(memory_bytes=int(g.memory_bytes * factor)) for g in cluster.groups]
+    return cluster.replace(groups=groups)
+
+
 def every_placement(table, model, cluster, offload):
     # A type that one table's rule names may be worth sharing, for its fixed costs.
     named = {each for t in model.tables for each in model.constraint_of(t).sharding or ()}
     for layout in layouts(table, model, cluster, offload, also=named):
+        exact = model.constraint_of(table).keeps_arithmetic
+        if exact and rules.changes_arithmetic(table, layout, model):
+            continue
         span = layout.sharding.span(cluster)
         for firsts in itertools.product(
             range(0, cluster.world_size, span), repeat=len(layout.widths)

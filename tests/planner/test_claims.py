@@ -9,7 +9,7 @@ from shardwise.devices.cluster import RankGroup
 from shardwise.formats.device_file import load_device
 from shardwise.planner.budget import Budget
 from shardwise.planner.planning import fits
-from tests.planner.problems import assert_sound, model_of, random_problem, table
+from tests.planner.problems import assert_sound, model_of, random_problem, table, with_memory
 
 WORLDS = [(3, 3), (5, 5), (7, 7), (6, 3), (12, 4)]
 
@@ -30,11 +30,6 @@ def assert_no_better(tight, loose_model, loose_cluster):
 def problem(seed):
     model, cluster = random_problem(seed, 4, WORLDS, [24, 96, 224], offload=0.7)
     return model.replace(batch_size=4 * model.batch_size), cluster
-
-
-def with_memory(cluster, factor):
-    groups = [g.replace(memory_bytes=int(g.memory_bytes * factor)) for g in cluster.groups]
-    return cluster.replace(groups=groups)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,7 +1,6 @@
 """The search: the bound's tree proposes options, and the local search places and improves them."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -25,7 +24,7 @@ class Goal(Enum):
 
     FIT = "any plan that fits"
     FAST = "the shortest step"
-    TIDY = "nearly the shortest step, with exact arithmetic and even memory where they come cheaply"
+    TIDY = "nearly the shortest step, with even memory where that comes cheaply"
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,8 @@ class Result:
     stop_reason: str
     #: What a byte on every rank is worth. Zero while memory is ample.
     byte_ms: float = 0.0
-    #: If the plan changes the optimizer's arithmetic: the best step found that does not. It is
-    #: infinite if no such plan was found to fit, and None if there was no time to look.
-    exact_ms: float | None = None
+    #: The step of a faster plan that uses barred options, if one was found.
+    inexact_ms: float | None = None
 
     @property
     def fits(self) -> bool:
@@ -85,21 +83,39 @@ def solve(
         return Result(problem, None, np.inf, "optimal")
     search.run()
     fastest, bound_ms = search.best, search.bound_ms
-    best, exact_ms, close = fastest, None, search.done()
+    best, inexact_ms, close = fastest, None, search.done()
     if goal is Goal.TIDY and not fastest.overflow_bytes:
-        best, exact_ms = _tidied(search)
+        best = _tidied(search)
     reason = "time_limit" if budget.cut_short else "gap" if close else "budget"
+    if goal is Goal.TIDY and not best.overflow_bytes and not budget.cut_short:
+        inexact_ms = _with_barred_options(search, best)
     if not best.overflow_bytes and best.step_ms * (1 - PARAMETERS.optimal_gap) <= bound_ms:
         reason = "optimal"
-    return Result(problem, best, bound_ms, reason, search.tree.byte_ms, exact_ms)
+    return Result(problem, best, bound_ms, reason, search.tree.byte_ms, inexact_ms)
 
 
-def _tidied(search: "_Search") -> tuple[State, float | None]:
-    """Look for a nearly as fast plan with exact optimizer arithmetic, and then with even memory.
+def _with_barred_options(search: "_Search", best: State) -> float | None:
+    """Search briefly with every option, and return the step if it clearly beats `best`."""
+    problem, budget = search.problem, search.budget
+    if not problem.options.barred.any() or not budget.seconds_left:
+        return None
+    # The plan is settled, so a time limit that cuts this search short must not mark it.
+    budget = Budget(budget.seconds_left)
+    worth_ms = best.step_ms - PARAMETERS.nearly_equal * search.scorer.scale_ms
+    wider = _Search(
+        replace(problem, usable=problem.usable | problem.options.barred), budget, True, 0.0
+    )
+    if wider.tree.bound_ms > worth_ms:
+        return None
+    wider.run_briefly(best)
+    found = wider.best
+    gains = found.step_ms < worth_ms and problem.options.barred[found.option].any()
+    return found.step_ms if gains and not found.overflow_bytes else None
 
-    Returns the plan, and the best exact step found if the plan itself is not exact.
-    """
-    problem, best, exact_ms = search.problem, search.best, None
+
+def _tidied(search: "_Search") -> State:
+    """Look for a nearly as fast plan with even memory."""
+    problem, best = search.problem, search.best
     limit_ms = best.step_ms + PARAMETERS.nearly_equal * search.scorer.scale_ms
     if simple := search.best_baseline(limit_ms):
         search.offer(simple)
@@ -114,12 +130,6 @@ def _tidied(search: "_Search") -> tuple[State, float | None]:
         again.run_briefly(best)
         return None if again.best.overflow_bytes else again.best
 
-    if problem.options.inexact[best.option].any():
-        search.budget.tell("looking for a plan with exact arithmetic")
-        if exact := within(replace(problem, usable=~problem.options.inexact), sys.float_info.max):
-            best, exact_ms = (exact, None) if exact.step_ms <= limit_ms else (best, exact.step_ms)
-        elif not search.budget.cut_short:
-            exact_ms = np.inf
     used = 1 - (best.room - best.load[MEMORY]) / problem.rank_bytes
     for ratio in PARAMETERS.even_memory:
         share = ratio * used.mean()
@@ -132,7 +142,7 @@ def _tidied(search: "_Search") -> tuple[State, float | None]:
                 break
     joined = search.local.join_neighbours(best)
     best = joined if joined.step_ms <= max(limit_ms, best.step_ms) else best
-    return best.under(problem), exact_ms if problem.options.inexact[best.option].any() else None
+    return best.under(problem)
 
 
 def _step(state: State) -> float:
