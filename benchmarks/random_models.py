@@ -17,9 +17,9 @@ from typing import NamedTuple
 import shardwise as sw
 from benchmarks.random_loops import Loop, random_loop, run_loop
 from shardwise.core.layout import Placement, Sharding
+from shardwise.estimators.costing import cost_plan
 from shardwise.measure.comparison import compare
 from shardwise.measure.launch import launch
-from shardwise.planner.costing import cost_plan
 from shardwise.planner.enumerator import layouts
 
 #: World size, and ranks per host.

@@ -7,7 +7,7 @@ import random
 
 import shardwise as sw
 from benchmarks.cases import CASES, chosen, parser_for, timed
-from shardwise.planner.moves import move_cost
+from shardwise.estimators.moves import move_cost
 
 
 def drifted(model, seed):

@@ -25,7 +25,7 @@ from shardwise.common.errors import ShardwiseWarning
 from shardwise.common.files import write_text
 from shardwise.common.installation import has_runtime
 from shardwise.devices.detect import this_cpu
-from shardwise.planner.costing import fault
+from shardwise.estimators.costing import fault
 from shardwise.reports.document import Grid, Section
 from shardwise.reports.figures import is_tie
 from shardwise.reports.markdown import markdown

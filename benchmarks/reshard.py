@@ -27,15 +27,15 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 import shardwise as sw
 from shardwise.common.units import MIB
 from shardwise.core.layout import Kernel, Layout, Placement, Sharding
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.memory import stored_bytes
+from shardwise.estimators.moves import move_cost
 from shardwise.kernels.bridge import to_torchrec
 from shardwise.measure.launch import launch
 from shardwise.measure.pinning import pin_rank
 from shardwise.measure.run import WARMUP_STEPS, EmbeddingStep, Timing
 from shardwise.measure.scaling import cap_rows, max_rows_within
 from shardwise.measure.synthetic import Tables, with_plain_names
-from shardwise.planner.costing import cost_plan
-from shardwise.planner.moves import move_cost
 from shardwise.runtime.logs import silence_upstream_logs
 from shardwise.training.checkpoint import load_checkpoint, save_checkpoint
 from shardwise.training.reshard import reshard

@@ -23,8 +23,9 @@ from shardwise.core.layout import Kernel, Layout, Placement, Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import cost_plan
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan, costs_for
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.planning import Job
 
 #: TorchRec's `min_partition` in each search. None is its default, which splits at 128 columns.

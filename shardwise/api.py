@@ -12,9 +12,10 @@ from shardwise.common.schema import Bytes, Record
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan, check_placements
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import cost_plan, fault
 from shardwise.planner.baselines import BASELINES
 from shardwise.planner.budget import Budget, Progress
-from shardwise.planner.costing import cost_plan, costs_for, fault
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.imported import PlanSource, as_plan, read_source
 from shardwise.planner.planning import Job, baseline_plan, best_plan
 from shardwise.planner.replan import replan

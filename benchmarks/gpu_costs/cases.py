@@ -17,10 +17,10 @@ from shardwise.devices.device import DeviceKind
 from shardwise.estimators import accelerator, skew
 from shardwise.estimators.cases import KernelCase
 from shardwise.estimators.collectives import collective
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.estimator import Estimator
 from shardwise.estimators.fitting import kernel_terms
 from shardwise.estimators.work import price_ns
-from shardwise.planner.costing import cost_plan
 
 #: Assumed, since the logs do not say: GB/s for each GPU, by the first word of a network's name.
 NETWORK_GB_S = {

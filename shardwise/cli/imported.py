@@ -22,10 +22,10 @@ from shardwise.common.errors import InputError, NoPlanError
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import fault
 from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import cluster_of
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
-from shardwise.planner.costing import fault
 from shardwise.planner.imported import as_plan, completeness, read_source
 from shardwise.reports.difference import diff
 from shardwise.reports.document import Section

@@ -184,7 +184,7 @@ def refreshed(plan: "Plan", path: str) -> "Plan":
     """Cost a plan again if its file was edited by hand, and refuse it if it overflows."""
     if not plan.edited:
         return plan
-    from shardwise.planner.costing import refresh
+    from shardwise.estimators.costing import refresh
 
     click.echo(f"{path} was edited after it was saved, so it is costed again.", err=True)
     return refresh(plan)

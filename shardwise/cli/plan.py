@@ -21,7 +21,7 @@ from shardwise.cli.progress import progress
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
-from shardwise.planner.costing import COST_MODELS
+from shardwise.planner.cost_models import COST_MODELS
 from shardwise.planner.imported import as_plan
 from shardwise.reports.difference import diff
 from shardwise.reports.export import PlanReport

@@ -18,12 +18,12 @@ from shardwise.core.layout import Placement, Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
+from shardwise.estimators.costing import cost_plan, fault
 from shardwise.formats.modules import find_tables
 from shardwise.integrations import estimator as adapter
 from shardwise.integrations.deadline import Deadline, OverdueError
 from shardwise.kernels.bridge import placement_of
 from shardwise.measure.synthetic import Tables
-from shardwise.planner.costing import cost_plan, fault
 from shardwise.planner.planning import Job
 from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
 from shardwise.runtime.private.parameters import declare_optimizer_class

@@ -11,9 +11,9 @@ from shardwise.core.layout import Layout, Sharding
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.estimators.cost import CostModel
+from shardwise.estimators.costing import cost_plan
 from shardwise.integrations.offers import Offer
 from shardwise.integrations.tables import Costed
-from shardwise.planner.costing import cost_plan
 
 #: The least share of the step that `dedup` must save to be worth a note.
 _LEAST_DEDUP_GAIN = 0.05

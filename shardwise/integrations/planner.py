@@ -31,7 +31,7 @@ from shardwise.integrations.search import Search, Settings
 from shardwise.integrations.tables import Costed, read_tables
 from shardwise.integrations.topology import this_topology, without
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import check_cost_model
+from shardwise.planner.cost_models import check_cost_model
 from shardwise.runtime.agreement import run_or_fail_on_all_ranks
 from shardwise.runtime.private.planner import enumerator_pipeline, set_best_plan
 

@@ -14,6 +14,7 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.device import Device
 from shardwise.estimators.cost import CostModel
+from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.memory import stored_bytes
 from shardwise.integrations import notes
 from shardwise.integrations.costs import StockCosts, cache_padding, with_padding
@@ -24,7 +25,6 @@ from shardwise.integrations.offers import Offer
 from shardwise.integrations.tables import Costed, wire_dtype
 from shardwise.integrations.topology import group_size, read_cluster
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan, overflow
 from shardwise.planner.imported import as_plan
 from shardwise.planner.planning import Job, best_plan
 from shardwise.planner.state_changes import state_notes

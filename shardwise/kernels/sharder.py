@@ -15,6 +15,7 @@ from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv
 
 from shardwise.common.errors import InputError, some, suggest
 from shardwise.core.plan import Plan
+from shardwise.estimators.costing import refresh
 from shardwise.formats.modules import find_collections
 from shardwise.kernels.building import build_collection
 from shardwise.kernels.collection import ShardedCollection
@@ -34,7 +35,6 @@ from shardwise.kernels.site import Site, find_site
 from shardwise.kernels.table_optimizer import option_names
 from shardwise.kernels.torchrec_sharders import read_sharders
 from shardwise.kernels.updates import Updates
-from shardwise.planner.costing import refresh
 from shardwise.runtime.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.runtime.logs import silence_upstream_logs
 from shardwise.runtime.private import model_parallel

@@ -11,11 +11,11 @@ from shardwise.devices.device import Calibration, Device, DeviceKind
 from shardwise.estimators.backends import coefficients
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import collective
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.estimator import STEP_COEFFICIENTS, Estimator
 from shardwise.estimators.fitting import Errors, Observation, fit, kernel_terms, linearised
 from shardwise.estimators.work import COLLECTIVES, Coefficients, price_ns
 from shardwise.formats import migrations
-from shardwise.planner.costing import cost_plan
 
 if TYPE_CHECKING:
     from shardwise.measure.sampling import CalibrationSetup, Samples

@@ -9,9 +9,9 @@ from shardwise.core.constraint import UNCONSTRAINED
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.memory import row_bytes
 from shardwise.estimators.skew import clustering_like
-from shardwise.planner.costing import cost_plan
 
 
 def cap_rows(model: Model, max_rows: int) -> Model:

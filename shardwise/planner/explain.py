@@ -12,7 +12,7 @@ from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.planner import enumerator
 from shardwise.planner.checks import ALLOW_INEXACT
-from shardwise.planner.costing import costs_for
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.formulation import build
 from shardwise.planner.options import MEMORY
 from shardwise.planner.parameters import PARAMETERS

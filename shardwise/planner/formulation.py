@@ -11,10 +11,10 @@ from shardwise.core.model import Model
 from shardwise.core.table import Table
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.cost import CostModel, Floats, traits
+from shardwise.estimators.costing import host_pool_bytes
+from shardwise.estimators.objective import Objective, objective_of
 from shardwise.planner import enumerator
 from shardwise.planner.budget import one_thread
-from shardwise.planner.costing import host_pool_bytes
-from shardwise.planner.objective import Objective, objective_of
 from shardwise.planner.options import MEMORY, TIME, OptionBuilder, joined
 from shardwise.planner.parameters import PARAMETERS
 from shardwise.planner.problem import Problem

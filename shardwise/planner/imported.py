@@ -9,13 +9,13 @@ from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import cost_plan, fault
 from shardwise.formats.model_file import load_model
 from shardwise.formats.plan_file import read_plan
 from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import cluster_of, own_cluster
 from shardwise.formats.torchrec_plans.placing import place_tables
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
-from shardwise.planner.costing import cost_plan, fault
 
 #: A `Plan`, TorchRec's `ShardingPlan`, or a path or text. TorchRec may not be installed.
 PlanSource = Any

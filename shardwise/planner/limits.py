@@ -16,9 +16,10 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import cost_plan, overflow
+from shardwise.estimators.objective import objective_of
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan, costs_for, overflow
-from shardwise.planner.objective import objective_of
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.planning import Job, best_plan
 
 #: A change is named if it saves this share of the step. Less may be the luck of the search.

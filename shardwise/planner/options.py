@@ -22,8 +22,8 @@ from shardwise.core.table import Table
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators import bulk
 from shardwise.estimators.cost import CostModel, FixedCost, Floats, Ints
+from shardwise.estimators.costing import device_classes
 from shardwise.planner import enumerator
-from shardwise.planner.costing import device_classes
 from shardwise.planner.parameters import PARAMETERS
 
 #: The rows of a load.

@@ -11,11 +11,12 @@ from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.estimators.cost import CostModel
+from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.planner import diagnosis
 from shardwise.planner.baselines import baseline
 from shardwise.planner.budget import Budget
 from shardwise.planner.checks import ALLOW_INEXACT, check_input, exact_tables
-from shardwise.planner.costing import cost_plan, costs_for, overflow
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.enumerator import CACHE_FRACTIONS
 from shardwise.planner.formulation import build
 from shardwise.planner.problem import Problem

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise.core.table import Table
 from shardwise.estimators.cost import Floats, Ints
-from shardwise.planner.objective import Objective
+from shardwise.estimators.objective import Objective
 from shardwise.planner.options import HOST, MEMORY, TIME, Mask, Options
 from shardwise.planner.parameters import PARAMETERS
 

@@ -8,8 +8,8 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.cases import log_uniform, pick
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.memory import row_bytes
-from shardwise.planner.costing import cost_plan
 from shardwise.planner.enumerator import layouts
 
 

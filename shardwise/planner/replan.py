@@ -18,9 +18,9 @@ from shardwise.core.layout import Placement, Sharding
 from shardwise.core.plan import Plan
 from shardwise.estimators.cost import Floats
 from shardwise.estimators.memory import stored_bytes
+from shardwise.estimators.moves import Move, move_cost, predecessor, transfers
 from shardwise.planner import enumerator
 from shardwise.planner.budget import one_thread
-from shardwise.planner.moves import Move, move_cost, predecessor, transfers
 from shardwise.planner.parameters import PARAMETERS
 from shardwise.planner.planning import Job
 from shardwise.planner.problem import Problem

@@ -7,8 +7,8 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.estimators import skew
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.work import Traffic
-from shardwise.planner.costing import cost_plan
 from shardwise.reports.figures import traffic_bytes
 from shardwise.reports.text import counted, figure
 

@@ -12,9 +12,9 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.accuracy import step_error
 from shardwise.devices.cluster import Cluster
-from shardwise.planner.costing import overflow, refresh
+from shardwise.estimators.costing import overflow, refresh
+from shardwise.estimators.moves import Move, move_cost
 from shardwise.planner.imported import PlanSource, as_plans
-from shardwise.planner.moves import Move, move_cost
 from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import Row, counts_dense_time, fullest, is_tie
 from shardwise.reports.report import Report, to_frame

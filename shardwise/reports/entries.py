@@ -10,9 +10,9 @@ from shardwise.common.installation import has_runtime, require_runtime
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.costing import fault
 from shardwise.measure.scaling import cap_plan_rows
 from shardwise.planner.budget import Progress
-from shardwise.planner.costing import fault
 from shardwise.reports.text import counted, one_line
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.

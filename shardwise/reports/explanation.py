@@ -11,7 +11,7 @@ from shardwise.core.layout import Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
-from shardwise.planner.costing import costs_for
+from shardwise.planner.cost_models import costs_for
 from shardwise.planner.explain import Alternative, alternatives
 from shardwise.planner.imported import PlanSource, as_plan
 from shardwise.planner.limits import binding

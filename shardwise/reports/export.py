@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.common.errors import InputError, suggest
 from shardwise.core.plan import Plan
-from shardwise.planner.costing import refresh
+from shardwise.estimators.costing import refresh
 from shardwise.reports.document import Section
 from shardwise.reports.figures import Row, rank_rows, shard_rows, table_rows
 from shardwise.reports.plan import plan_sections

@@ -8,11 +8,11 @@ from torch import nn
 
 from shardwise.common.errors import InputError
 from shardwise.core.plan import Plan
+from shardwise.estimators.moves import transfers
 from shardwise.kernels import local_shards
 from shardwise.kernels.local_shards import LocalTable
 from shardwise.kernels.sharder import ShardedModel, agree
 from shardwise.kernels.split_tensor import LocalShard
-from shardwise.planner.moves import transfers
 from shardwise.runtime.agreement import run_or_fail_on_all_ranks
 from shardwise.runtime.device import release_cached_memory
 from shardwise.training.lazy_allocation import Unfilled, release_garbage

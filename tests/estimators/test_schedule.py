@@ -8,9 +8,9 @@ import pytest
 import shardwise as sw
 from shardwise.estimators import backends
 from shardwise.estimators.collectives import cluster_collective
+from shardwise.estimators.costing import cost_plan
+from shardwise.estimators.objective import Objective
 from shardwise.estimators.schedule import StepGraph
-from shardwise.planner.costing import cost_plan
-from shardwise.planner.objective import Objective
 
 HOSTS = sw.Cluster.of("h100", world_size=16)
 CPU_HOST = sw.Cluster.of("cpu", world_size=2)

@@ -3,7 +3,7 @@
 import shardwise as sw
 from shardwise.core import rules
 from shardwise.core.layout import Layout, Placement, Sharding
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 
 
 def place(table, sharding, ranks, widths=None):

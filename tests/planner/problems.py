@@ -10,9 +10,9 @@ from shardwise.core import rules
 from shardwise.core.layout import Placement
 from shardwise.core.plan import check_placements
 from shardwise.devices.cluster import RankGroup
+from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.estimator import Estimator
 from shardwise.formats.device_file import load_device
-from shardwise.planner.costing import cost_plan, overflow
 from shardwise.planner.enumerator import layouts
 
 

@@ -10,11 +10,11 @@ import pytest
 import shardwise as sw
 from shardwise.core.layout import Placement
 from shardwise.devices.cluster import RankGroup
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.estimator import Estimator
 from shardwise.formats.device_file import load_device
 from shardwise.planner.baselines import BASELINES
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan
 from shardwise.planner.explain import alternatives
 from shardwise.planner.formulation import build
 from shardwise.planner.planning import fits

@@ -7,7 +7,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.cli.main import run
-from shardwise.planner.moves import move_cost, transfers
+from shardwise.estimators.moves import move_cost, transfers
 from tests.planner.problems import assert_sound, every_placement, model_of, table
 
 CLUSTER = sw.Cluster.of("h100", 4)

@@ -6,7 +6,7 @@ from functools import cache
 
 import shardwise as sw
 from shardwise.core.layout import Kernel, Layout, Placement, Sharding
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 
 #: Each would do harm, or break the layout, in some medium if it were not kept as text.
 HOSTILE_NAMES = (

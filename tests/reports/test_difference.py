@@ -5,7 +5,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.cli.main import run
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 from tests.reports.plans import SHOP, large_plan, model_of, place, shop_plan
 
 BRAND_BYTES = 50_000 * 32 * 4

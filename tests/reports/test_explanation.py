@@ -6,7 +6,7 @@ import pytest
 import shardwise as sw
 from shardwise.cli.main import run
 from shardwise.core.layout import Kernel, Layout, Sharding
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 from tests.reports.plans import (
     HOSTILE_NAMES,
     SHOP,

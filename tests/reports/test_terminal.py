@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 import shardwise as sw
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 from shardwise.reports.document import Grid, Remark, Section
 from shardwise.reports.terminal import as_text, print_sections
 from shardwise.reports.text import printable, rank_ranges

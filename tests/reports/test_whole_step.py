@@ -8,7 +8,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.cli.main import run
-from shardwise.planner.costing import cost_plan
+from shardwise.estimators.costing import cost_plan
 from tests.reports.plans import SHOP, model_of, place, shop_plan
 
 WHOLE = SHOP.replace(dense_ms=9, dense_parameters=10**8, pipeline="sparse_dist")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.planner.moves import move_cost
+from shardwise.estimators.moves import move_cost
 from tests.kernels import twins
 from tests.kernels.twins import DIM, Pair, columns, copies, plan_of, rows, whole
 from tests.ranks import on_ranks

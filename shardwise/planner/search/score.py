@@ -9,7 +9,7 @@ falls when any of several slow ranks is relieved. *Softness* is the width as a s
 import numpy as np
 
 from shardwise.estimators.cost import Floats
-from shardwise.planner.objective import Objective
+from shardwise.estimators.objective import Objective
 from shardwise.planner.options import HOST, MEMORY, TIME
 from shardwise.planner.parameters import PARAMETERS
 from shardwise.planner.problem import Problem

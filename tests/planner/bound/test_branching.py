@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.estimator import Estimator
 from shardwise.planner.bound.branching import Tree
 from shardwise.planner.budget import Budget
-from shardwise.planner.costing import cost_plan
 from shardwise.planner.formulation import build
 from shardwise.planner.search.solver import Goal, solve
 from tests.planner.problems import model_of, random_problem, table

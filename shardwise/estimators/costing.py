@@ -9,8 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.common.errors import InputError, suggest
-from shardwise.common.installation import require_runtime
+from shardwise.common.errors import InputError
 from shardwise.common.units import format_bytes
 from shardwise.core.layout import Placement
 from shardwise.core.model import Model
@@ -20,26 +19,7 @@ from shardwise.devices.device import Device
 from shardwise.estimators.bulk import cost_pairs
 from shardwise.estimators.cost import CostModel, Ints
 from shardwise.estimators.estimator import Estimator
-from shardwise.planner.objective import objective_of
-
-COST_MODELS = ("shardwise", "torchrec")
-
-
-def check_cost_model(name: str) -> None:
-    """Raise `InputError` unless `name` is one of `COST_MODELS`."""
-    if name not in COST_MODELS:
-        raise InputError(f"there is no cost model {name!r}. {suggest(str(name), COST_MODELS)}")
-
-
-def costs_for(name: str, model: Model, cluster: Cluster) -> CostModel:
-    """Return the cost model called `name`, made for this model and cluster."""
-    check_cost_model(name)
-    if name == "shardwise":
-        return Estimator(model, cluster)
-    require_runtime("TorchRec's cost model")
-    from shardwise.integrations.estimator import TorchRecCosts
-
-    return TorchRecCosts(model, cluster)
+from shardwise.estimators.objective import objective_of
 
 
 def device_classes(cluster: Cluster) -> tuple[list[Device], Ints]:
