@@ -13,10 +13,11 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan, check_placements
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.costing import cost_plan, fault
+from shardwise.formats.torchrec_plans.settings import SettingsSource, TorchRecSettings
 from shardwise.planner.baselines import BASELINES
 from shardwise.planner.budget import Budget, Progress
 from shardwise.planner.cost_models import costs_for
-from shardwise.planner.imported import PlanSource, as_plan, read_source
+from shardwise.planner.imported import PlanSource, as_plan, read_source, with_settings_of
 from shardwise.planner.planning import Job, baseline_plan, best_plan
 from shardwise.planner.replan import replan
 
@@ -39,6 +40,7 @@ def plan(
     previous: PlanSource | None = None,
     move_budget: int | str | None = None,
     payback_steps: float | None = None,
+    torchrec: SettingsSource = None,
     progress: Progress | None = None,
 ) -> Plan:
     """Find the plan with the shortest estimated step, and a proven bound on any other.
@@ -54,6 +56,8 @@ def plan(
             the smallest move that brings nearly all of the gain.
         move_budget: The most bytes to move, as a number or as text such as "20GiB".
         payback_steps: Move only what pays back within this many steps.
+        torchrec: What a TorchRec job has on, by the keys "dedup" (its `use_index_dedup`),
+            "wire_dtype" and "pipeline". What is left out is taken at its best.
         progress: A function that is called with lines of text.
 
     Returns:
@@ -66,6 +70,7 @@ def plan(
     """
     check_types(model=(model, Model), cluster=(cluster, Cluster))
     check_strategy(strategy)
+    settings = TorchRecSettings.of(torchrec)
     terms = _Terms.parse(
         {"time_limit": time_limit, "move_budget": move_budget, "payback_steps": payback_steps}
     )
@@ -79,13 +84,13 @@ def plan(
         model, cluster, costs_for(cost_model, model, cluster), Budget(terms.time_limit, progress)
     )
     if previous is not None:
-        old = as_plan(read_source(previous, "previous"), model, cluster)
+        old = as_plan(read_source(previous, "previous"), model, cluster, settings)
         return replan(job, _without_stale_proof(old, job), terms.move_budget, terms.payback_steps)
     if strategy == "torchrec":
         require_runtime("TorchRec's planner")
         from shardwise.integrations.baseline import stock_plan
 
-        return stock_plan(job, terms.time_limit)
+        return stock_plan(job, terms.time_limit, settings)
     return best_plan(job) if strategy == "ilp" else baseline_plan(job, strategy)
 
 
@@ -95,6 +100,7 @@ def evaluate(
     cluster: Cluster | None = None,
     *,
     cost_model: str = "shardwise",
+    torchrec: SettingsSource = None,
 ) -> Plan:
     """Cost a plan's placements afresh, if wanted for another model or cluster of the same shape.
 
@@ -105,6 +111,8 @@ def evaluate(
         model: Replaces the plan's. TorchRec's plan needs one unless it gives every table's size.
         cluster: Replaces the plan's. For TorchRec's plan without one, a device is assumed.
         cost_model: "shardwise", or "torchrec" for TorchRec's estimators.
+        torchrec: What a TorchRec job has on, by the keys "dedup" (its `use_index_dedup`),
+            "wire_dtype" and "pipeline". What is left out is taken at its best.
 
     Returns:
         A plan with the same placements. It may overflow: compare each rank's `memory_bytes` with
@@ -114,7 +122,10 @@ def evaluate(
         InputError: `plan` is no plan, or its placements do not suit the model or the cluster.
     """
     check_types(model=(model, Model | None), cluster=(cluster, Cluster | None))
-    plan = as_plan(plan, model, cluster)
+    found = read_source(plan)
+    plan = as_plan(found, model, cluster, torchrec)
+    if model and not isinstance(found, Plan):
+        model = with_settings_of(plan, model)
     model, cluster = model or plan.model, cluster or plan.cluster
     tables = tuple(
         replace(plan.by_name[table.name], rows=table.rows)

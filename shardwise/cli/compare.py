@@ -16,6 +16,8 @@ from shardwise.cli.options import (
     model_from,
     model_options,
     naming_flags,
+    take_torchrec,
+    torchrec_options,
 )
 from shardwise.cli.output import emit, is_plan_file, output_options
 from shardwise.cli.progress import progress
@@ -51,6 +53,7 @@ from shardwise.reports.entries import TORCHREC_TIME_LIMIT_S
     help="Cut every table to at most N rows first, so that this machine can hold the plans.",
 )
 @price_option
+@torchrec_options
 @output_options
 def command(
     saved: tuple[str, ...],
@@ -73,6 +76,7 @@ def command(
     MODEL may itself be a saved plan, or a log with the statistics of TorchRec's planner, which
     then brings its model.
     """
+    settings = take_torchrec(options)
     model, plans = _model_and_plans(saved, options)
     theirs = next((plan for plan in plans.values() if isinstance(plan, TorchRecPlan)), None)
     ours = [plan for plan in plans.values() if isinstance(plan, Plan)]
@@ -98,6 +102,7 @@ def command(
             max_rows=max_rows,
             time_limit=time_limit,
             price=price,
+            torchrec=settings,
             progress=tell,
         )
     emit(comparison, as_json, output, everything)

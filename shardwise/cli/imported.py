@@ -17,6 +17,8 @@ from shardwise.cli.options import (
     naming_flags,
     refreshed,
     some_options,
+    take_torchrec,
+    torchrec_options,
 )
 from shardwise.common.errors import InputError, NoPlanError
 from shardwise.core.model import Model
@@ -26,6 +28,7 @@ from shardwise.estimators.costing import fault
 from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import cluster_of
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
+from shardwise.formats.torchrec_plans.settings import ASSUMED, TorchRecSettings
 from shardwise.planner.imported import as_plan, completeness, read_source
 from shardwise.reports.difference import diff
 from shardwise.reports.document import Section
@@ -39,7 +42,7 @@ _MODEL_HELP = "The model of a plan made by TorchRec. The flags that follow are f
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the flags that complete a plan made by TorchRec, which `load_plans` takes."""
     model = click.option("--model", metavar="MODEL", help=_MODEL_HELP)
-    return model(some_options(_JOB_FLAGS, command))
+    return model(some_options(_JOB_FLAGS, torchrec_options(command)))
 
 
 def read_saved(path: str) -> Saved:
@@ -77,6 +80,7 @@ def cluster_for(found: TorchRecPlan, model: Model, options: Options) -> Cluster:
 def load_plans(paths: Sequence[str], arguments: dict[str, Any]) -> list[Plan]:
     """Read the plans of one job, and take the flags of `job_options` out of `arguments`."""
     options = {name: arguments.pop(name) for name in ("model", *_JOB_FLAGS)}
+    settings = take_torchrec(arguments)
     given = [name for name, value in options.items() if value is not None]
     saved = [read_saved(path) for path in paths]
     lender = max(reversed(saved), key=completeness)
@@ -95,7 +99,7 @@ def load_plans(paths: Sequence[str], arguments: dict[str, Any]) -> list[Plan]:
         )
     else:
         model, cluster = lender.model, lender.cluster
-    return [as_plan(each, model, cluster) for each in saved]
+    return [as_plan(each, model, cluster, settings) for each in saved]
 
 
 @contextmanager
@@ -114,15 +118,16 @@ def doubting(logged: TorchRecPlan | None) -> Iterator[None]:
         ) from None
 
 
-def gain_over(found: TorchRecPlan, plan: Plan) -> Section:
+def gain_over(found: TorchRecPlan, plan: Plan, settings: TorchRecSettings) -> Section:
     """Set a new plan beside the one that TorchRec made for the same model."""
     title = f"Against TorchRec's plan in {found.source}"
     try:
-        old = as_plan(found, plan.model, plan.cluster)
+        old = as_plan(found, plan.model, plan.cluster, settings)
     except InputError as error:
         return Section(title, sentences=[f"It cannot be costed: {error}"])
     summary = diff(old, plan).sections()[0]
     sentences = ["Both steps are estimated with Shardwise's cost model."]
+    sentences += [note for note in old.notes if note.startswith(ASSUMED)]
     if flaw := fault(old):
         sentences.append(f"TorchRec's plan is {flaw}")
     elif old.cluster.world_size != plan.cluster.world_size:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shardwise.core.plan import Plan
     from shardwise.devices.cluster import Cluster
     from shardwise.devices.device import Device
+    from shardwise.formats.torchrec_plans.settings import TorchRecSettings
 
 Options = Mapping[str, Any]
 
@@ -51,7 +52,7 @@ _MODEL_FLAGS = {
     "dedup": (None, "Force or forbid sending each distinct row once.  [default: by table]"),
 }
 #: The switches that also have a --no- form.
-_NEGATABLE = ("exact_optimizer", "dedup")
+_NEGATABLE = ("torchrec_dedup", "exact_optimizer", "dedup")
 _HOST_FLAGS = {
     "ranks_per_host": ("N", "Ranks on each host.  [default: from the device]"),
     "memory": ("SIZE", "Memory of each rank, such as 40GiB.  [default: from the device]"),
@@ -64,6 +65,11 @@ _CLUSTER_FLAGS = {
     "world_size": ("N", "Ranks in all.  [default: one host]"),
     **_HOST_FLAGS,
     "cluster": ("FILE", "A cluster file, in place of --device and --world-size."),
+}
+_TORCHREC_FLAGS = {
+    "torchrec_dedup": (None, "Whether TorchRec's job has use_index_dedup.  [default: its best]"),
+    "torchrec_wire_dtype": ("NAME", "Its fp32, fp16 or bf16 wire.  [default: the model's]"),
+    "torchrec_pipeline": ("NAME", "Its none, sparse_dist or prefetch.  [default: the model's]"),
 }
 
 
@@ -92,6 +98,21 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def host_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add only the flags for a host, to a command that has its own --device and --world-size."""
     return _with_flags(_HOST_FLAGS, command)
+
+
+def torchrec_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags that say what a TorchRec job has on, which `take_torchrec` reads."""
+    return _with_flags(_TORCHREC_FLAGS, command)
+
+
+def take_torchrec(arguments: dict[str, Any]) -> "TorchRecSettings":
+    """Take the flags of `torchrec_options` out of a command's arguments."""
+    from shardwise.formats.torchrec_plans.settings import TorchRecSettings
+
+    with naming_flags():
+        return TorchRecSettings.of(
+            {name.removeprefix("torchrec_"): arguments.pop(name) for name in _TORCHREC_FLAGS}
+        )
 
 
 def some_options(names: Iterable[str], command: Callable[..., Any]) -> Callable[..., Any]:

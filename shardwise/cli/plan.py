@@ -15,6 +15,8 @@ from shardwise.cli.options import (
     model_from,
     model_options,
     naming_flags,
+    take_torchrec,
+    torchrec_options,
 )
 from shardwise.cli.output import emit, output_options
 from shardwise.cli.progress import progress
@@ -62,6 +64,7 @@ from shardwise.reports.terminal import print_sections
     metavar="N",
     help="With --from: move only what pays back within N steps.",
 )
+@torchrec_options
 @output_options
 def command(
     old_path: str | None, as_json: bool, output: Sequence[str], everything: bool, **options: Any
@@ -71,6 +74,7 @@ def command(
     MODEL may also be DLRM's list of table sizes, or a log with the statistics of TorchRec's
     planner. The logged plan is then set beside the new one.
     """
+    settings = take_torchrec(options)
     saved = imported.read_saved(old_path) if old_path else None
     logged = imported.torchrec_plan_in(options["model"])
     if isinstance(saved, Plan):
@@ -80,17 +84,22 @@ def command(
         cluster = imported.cluster_for(found, model, options)
     else:
         model, cluster = model_from(options), cluster_from(options)
-    old = as_plan(saved, model, cluster) if saved else None
+    old = as_plan(saved, model, cluster, settings) if saved else None
     names = ("strategy", "cost_model", "time_limit", "move_budget", "payback_steps")
     with progress("Planning") as tell, naming_flags(), imported.doubting(logged):
         plan = api.plan(
-            model, cluster, previous=old, progress=tell, **{n: options[n] for n in names}
+            model,
+            cluster,
+            previous=old,
+            torchrec=settings,
+            progress=tell,
+            **{n: options[n] for n in names},
         )
     emit(PlanReport(plan), as_json, output, everything)
     if old and not as_json:
         print_sections(diff(old, plan).sections(everything))
     elif logged and not as_json:
-        print_sections([imported.gain_over(logged, plan)])
+        print_sections([imported.gain_over(logged, plan, settings)])
 
 
 def _model_after(old: Plan, options: Options) -> Model:

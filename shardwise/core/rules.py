@@ -85,7 +85,7 @@ def runtime_refusal(table: Table, layout: Layout, model: Model, cluster: Cluster
         _shape_refusal(table, layout, cluster)
         or _kernel_refusal(table, layout, model, cluster)
         or _sharding_refusal(table, layout, cluster)
-        or _dedup_refusal(table, layout, cluster)
+        or dedup_refusal(table, layout, cluster)
         or _padding_refusal(table, layout, model)
         or (size_refusal(table, layout, model, cluster) if on_cuda else None)
     )
@@ -191,7 +191,8 @@ def can_share_per_host(cluster: Cluster) -> bool:
     return cluster.hosts > 1 and cluster.ranks_per_host > 1
 
 
-def _dedup_refusal(table: Table, layout: Layout, cluster: Cluster) -> str | None:
+def dedup_refusal(table: Table, layout: Layout, cluster: Cluster) -> str | None:
+    """Return why the exchange of distinct rows cannot run as `layout` asks."""
     if not layout.dedup:
         return "lookahead and per_host need dedup" if layout.lookahead or layout.per_host else None
     if layout.per_host and not can_share_per_host(cluster):

@@ -18,12 +18,13 @@ from shardwise.core.layout import Placement, Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
-from shardwise.estimators.costing import cost_plan, fault
 from shardwise.formats.modules import find_tables
+from shardwise.formats.torchrec_plans.settings import TorchRecSettings
 from shardwise.integrations import estimator as adapter
 from shardwise.integrations.deadline import Deadline, OverdueError
 from shardwise.kernels.bridge import placement_of
 from shardwise.measure.synthetic import Tables
+from shardwise.planner.imported import cost_torchrec_job
 from shardwise.planner.planning import Job
 from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
 from shardwise.runtime.private.parameters import declare_optimizer_class
@@ -33,7 +34,7 @@ from shardwise.runtime.private.parameters import declare_optimizer_class
 OVERRUN = 3
 
 
-def stock_plan(job: Job, time_limit: float | None) -> Plan:
+def stock_plan(job: Job, time_limit: float | None, settings: TorchRecSettings) -> Plan:
     """Return what `EmbeddingShardingPlanner` makes of the job, costed like any other plan.
 
     The plan comes back as TorchRec made it. Its notes say if it would not fit or not run right.
@@ -55,9 +56,8 @@ def stock_plan(job: Job, time_limit: float | None) -> Plan:
         cause = str(error).strip().partition("\n")[0]
         raise NoPlanError(f"TorchRec's planner found no plan. {cause}") from None
     reason = "time_limit" if time.monotonic() - started > limit_s else None
-    plan = replace(cost_plan(job.model, job.cluster, placements, job.costs), stop_reason=reason)
-    notes = [f"TorchRec's plan is {flaw}"] if (flaw := fault(plan)) else []
-    return replace(plan, strategy="torchrec", notes=(*plan.notes, *notes))
+    plan = cost_torchrec_job(job.model, job.cluster, placements, settings, job.costs.name)
+    return replace(plan, stop_reason=reason)
 
 
 def stock_placements(

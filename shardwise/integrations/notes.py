@@ -99,8 +99,11 @@ def dedup_gain(plan: Plan, costs: CostModel) -> list[str]:
     step_ms = cost_plan(model, cluster, placements, costs).step_ms
     if step_ms > (1 - _LEAST_DEDUP_GAIN) * plan.step_ms:
         return []
+    sequences = any(not model.by_name[name].pooled for name in names)
     return [
         f"shardwise.plan and shardwise.shard could send each distinct row of {some(names, 3)} "
         f"once (dedup), for an estimated step of {step_ms:.3g} ms in place of {plan.step_ms:.3g} "
         "ms. That takes ids to be uniform: skewed ones, as `shardwise profile` finds, save more."
+        + " On sequence tables, TorchRec's own use_index_dedup=True does much the same."
+        * sequences
     ]

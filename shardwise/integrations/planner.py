@@ -22,6 +22,7 @@ from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, Sha
 from shardwise.common.files import PathLike
 from shardwise.core.plan import Plan
 from shardwise.formats.device_file import load_device
+from shardwise.formats.torchrec_plans.settings import SettingsSource, TorchRecSettings
 from shardwise.integrations import delegate, notes
 from shardwise.integrations.errors import NoOptionError, NoPlannerPlanError
 from shardwise.integrations.lazy_enumerator import LazyEnumerator
@@ -79,6 +80,8 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             arithmetic. By default only a table whose constraint names a column-wise type gets one.
         pipeline: The train pipeline that will run the plan, as in `Model`.
         dense_ms: The forward and backward time of the dense layers, as in `Model`.
+        torchrec: What the job has on, by the keys "dedup" (its `use_index_dedup`), "wire_dtype"
+            and "pipeline". What is left out is read from the sharders and the enumerator.
 
     Attributes:
         last_plan: Shardwise's form of the last plan, with its estimates, bound and notes. It lacks
@@ -111,6 +114,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         exact_optimizer: bool | None = None,
         pipeline: Literal["none", "sparse_dist", "prefetch"] | None = None,
         dense_ms: float | None = None,
+        torchrec: SettingsSource = None,
         **others: Any,
     ) -> None:
         if unknown := [name for name, value in others.items() if value not in (None, [])]:
@@ -147,13 +151,16 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         self._unused = [name for name, value in searchers.items() if value]
         self._own_stats = stats is None
         self._verbose, self._limit_s = debug, timeout_seconds
+        job = TorchRecSettings.of(torchrec)
         fields = {
             "exact_optimizer": exact_optimizer,
-            "pipeline": pipeline or enumerator_pipeline(enumerator),
+            "pipeline": pipeline or job.pipeline or enumerator_pipeline(enumerator),
             "dense_ms": dense_ms,
         }
         chosen_device = None if device is None else load_device(device)
-        self._settings = Settings(topology, cost_model, chosen_device, previous, keep_state, fields)
+        self._settings = Settings(
+            topology, cost_model, chosen_device, previous, keep_state, fields, job
+        )
         #: The options that the last call chose.
         self._chosen: list[Any] = []
         self.last_plan: Plan | None = None
@@ -186,7 +193,8 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         sharding_plan, plan = self._finish(outcome, sharders, started)
         said = notes.left_to_torchrec(outcome.left)
         said += notes.unused_arguments(self._unused, bool(outcome.left))
-        if plan:
+        if plan and outcome.search:
+            plan = outcome.search.as_run(plan)
             plan = self.last_plan = replace(plan, notes=(*plan.notes, *said))
             level = logging.INFO if self._verbose else logging.DEBUG
             proof = "" if plan.gap is None else f", within {plan.gap:.2%} of optimal"

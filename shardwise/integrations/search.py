@@ -16,6 +16,7 @@ from shardwise.devices.device import Device
 from shardwise.estimators.cost import CostModel
 from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.memory import stored_bytes
+from shardwise.formats.torchrec_plans.settings import TorchRecSettings, deduplicated
 from shardwise.integrations import notes
 from shardwise.integrations.costs import StockCosts, cache_padding, with_padding
 from shardwise.integrations.errors import NoPlannerPlanError
@@ -45,6 +46,8 @@ class Settings:
     keep_state: bool
     #: Fields of `Model`, such as its name and batch size.
     model_fields: Mapping[str, Any]
+    #: What the user says the job has on. It replaces what the sharders say.
+    job: TorchRecSettings
 
 
 class Search:
@@ -66,14 +69,24 @@ class Search:
                 **settings.model_fields,
                 "tables": [each.table for each in costed],
                 "inference": any(each.table.dtype.quantized for each in costed),
-                "wire_dtype": wire_dtype({each.offer.sharder for each in costed}),
+                "wire_dtype": settings.job.wire_dtype
+                or wire_dtype({each.offer.sharder for each in costed}),
             }
         )
+        dedup = settings.job.dedup
+        #: The collections that run under `use_index_dedup`.
+        self._deduplicated = {
+            table.module
+            for table, offer, _ in costed
+            if not table.pooled and (drops_repeated_ids(offer.sharder) if dedup is None else dedup)
+        }
         tiled = group_size(settings.topology) == self.cluster.ranks_per_host
         self._layouts = Layouts(costed, left, self.model, self.cluster, tiled)
         self._old = None
         if settings.previous is not None:
-            self._old = as_plan(settings.previous, self.model, self.cluster)
+            # Only its layouts are used, so nothing need be assumed of its job.
+            known = {"dedup": False, "wire_dtype": "fp32", "pipeline": "none"}
+            self._old = as_plan(settings.previous, self.model, self.cluster, known)
             if self._old.by_name.keys().isdisjoint(self.model.by_name):
                 raise InputError(
                     f"previous is a plan for {some(self._old.by_name, 3)}, but the module has "
@@ -113,6 +126,16 @@ class Search:
         plan = with_padding(plan, cache_padding(plan, self._prefetched)[0])
         reason = overflow(plan)
         return self._noted(plan, [f"The plan is estimated not to fit: {reason}."] if reason else [])
+
+    def as_run(self, plan: Plan) -> Plan:
+        """Write `use_index_dedup` into a plan, so that it costs the same once it is saved."""
+        tables, placements = [], []
+        for table, placement in zip(plan.model.tables, plan.tables, strict=True):
+            if table.module in self._deduplicated:
+                placement = deduplicated(table, placement, self.cluster)
+            tables.append(table.replace(dedup=None) if placement.dedup else table)
+            placements.append(placement)
+        return replace(plan, model=plan.model.replace(tables=tables), tables=tuple(placements))
 
     def explained(self, error: NoPlanError) -> NoPlannerPlanError:
         """Return the error of `best` with remedies that were tried, and TorchRec's type for it."""
@@ -155,11 +178,10 @@ class Search:
         return not (named or by_columns.issuperset(name for name, _ in each.pairs))
 
     def _own(self, cache_widths: Mapping[str, int] | None = None) -> CostModel:
-        deduplicated = {
-            t.module for t, offer, _ in self._costed if drops_repeated_ids(offer.sharder)
-        }
         per_host = math.gcd(self._settings.topology.local_world_size, self.cluster.ranks_per_host)
-        return StockCosts(self.model, self.cluster, deduplicated, per_host, cache_widths or {})
+        return StockCosts(
+            self.model, self.cluster, self._deduplicated, per_host, cache_widths or {}
+        )
 
     def _torchrec_costs(self) -> CostModel:
         hints = {t.name: Hints(offer.constraints, offer.sharder) for t, offer, _ in self._costed}

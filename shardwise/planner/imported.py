@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwise.common.errors import InputError
+from shardwise.common.errors import InputError, warn
+from shardwise.core.layout import Placement
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
@@ -16,6 +17,8 @@ from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import cluster_of, own_cluster
 from shardwise.formats.torchrec_plans.placing import place_tables
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
+from shardwise.formats.torchrec_plans.settings import ASSUMED, SettingsSource, TorchRecSettings
+from shardwise.planner.cost_models import costs_for
 
 #: A `Plan`, TorchRec's `ShardingPlan`, or a path or text. TorchRec may not be installed.
 PlanSource = Any
@@ -44,7 +47,12 @@ def read_source(source: PlanSource, argument: str = "plan") -> Plan | TorchRecPl
     return read_plan(text, name)
 
 
-def as_plan(source: PlanSource, model: Model | None = None, cluster: Cluster | None = None) -> Plan:
+def as_plan(
+    source: PlanSource,
+    model: Model | None = None,
+    cluster: Cluster | None = None,
+    torchrec: SettingsSource = None,
+) -> Plan:
     """Return the `Plan` that `source` stands for.
 
     Args:
@@ -54,6 +62,7 @@ def as_plan(source: PlanSource, model: Model | None = None, cluster: Cluster | N
         model: The model of TorchRec's plan. Without it, the source must give every table's size.
         cluster: Its cluster, which is resized if the plan is for another number of ranks.
             Without it, the source's figures are taken, and a device is assumed with a warning.
+        torchrec: What TorchRec's job has on. What is left out is taken at its best, with a warning.
 
     Returns:
         A plan of the tables that `source` and `model` share, as TorchRec placed them. Its notes
@@ -62,15 +71,42 @@ def as_plan(source: PlanSource, model: Model | None = None, cluster: Cluster | N
     Raises:
         InputError: `source` is no plan, or does not suit the model or the cluster.
     """
-    found = read_source(source)
+    found, settings = read_source(source), TorchRecSettings.of(torchrec)
     if isinstance(found, Plan):
         return found
     model = model or load_model(found)
     cluster = own_cluster(found, cluster or cluster_of(found, model))
     model, placements = place_tables(found, model, cluster)
-    plan = cost_plan(model, cluster, placements)
-    notes = [f"TorchRec's plan is {flaw}"] if (flaw := fault(plan)) else []
-    return replace(plan, strategy="torchrec", notes=(*plan.notes, *notes))
+    plan = cost_torchrec_job(model, cluster, placements, settings.over(found.settings))
+    for note in plan.notes:
+        if note.startswith(ASSUMED):
+            warn(note)
+    return plan
+
+
+def cost_torchrec_job(
+    model: Model,
+    cluster: Cluster,
+    placements: Sequence[Placement],
+    settings: TorchRecSettings,
+    cost_model: str = "shardwise",
+) -> Plan:
+    """Cost TorchRec's placements as its job runs them, or at their best where that is not known."""
+    as_run = settings.model_as_run(model, placements)
+    costs = costs_for(cost_model, as_run, cluster)
+    ways = settings.candidates(model, cluster, placements)
+    plans = [cost_plan(as_run, cluster, way, costs) for way in ways]
+    plan = min(plans, key=lambda each: (bool(fault(each)), each.step_ms))
+    flaw = fault(plan)
+    notes = [flaw and f"TorchRec's plan is {flaw}", settings.assumption(as_run, plan.tables)]
+    return replace(plan, strategy="torchrec", notes=(*plan.notes, *filter(None, notes)))
+
+
+def with_settings_of(imported: Plan, model: Model) -> Model:
+    """Return the whole of `model`, as the TorchRec job of a plan from `as_plan` would run it."""
+    job = imported.model
+    settings = TorchRecSettings.of({"wire_dtype": job.wire_dtype, "pipeline": job.pipeline})
+    return settings.model_as_run(model, imported.tables)
 
 
 def as_plans(

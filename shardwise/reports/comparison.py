@@ -15,6 +15,7 @@ from shardwise.common.units import format_bytes
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.formats.torchrec_plans.settings import ASSUMED, SettingsSource, TorchRecSettings
 from shardwise.measure.scaling import cap_rows
 from shardwise.planner.budget import Progress
 from shardwise.planner.imported import PlanSource, as_plan, read_source
@@ -44,6 +45,7 @@ def compare(
     max_rows: int | None = None,
     time_limit: float | None = None,
     price: PriceList | None = None,
+    torchrec: SettingsSource = None,
     progress: Progress | None = None,
 ) -> "Comparison":
     """Plan a model with each strategy on each cluster, and set the results side by side.
@@ -59,6 +61,8 @@ def compare(
         time_limit: Seconds for each search.
         price: What a device costs for an hour, or a mapping from devices' names to that. It
             adds each plan's cost for a sample.
+        torchrec: What a TorchRec job has on, by the keys "dedup" (its `use_index_dedup`),
+            "wire_dtype" and "pipeline". What is left out is taken at its best.
         progress: A function that is called with lines of text.
 
     Returns:
@@ -76,7 +80,8 @@ def compare(
     if clash := [name for name in plans if name in names]:
         raise InputError(f"a saved plan and a strategy are both {clash[0]!r}. Rename the plan.")
     wanted = [clusters] if isinstance(clusters, Cluster) else list(clusters or ())
-    named = _on_each_cluster(plans, model, [c for c in wanted if isinstance(c, Cluster)])
+    settings = TorchRecSettings.of(torchrec)
+    named = _on_each_cluster(plans, model, [c for c in wanted if isinstance(c, Cluster)], settings)
     theirs = [plan.cluster for _, plan in named]
     wanted = wanted or theirs
     if not (wanted and (names or plans) and all(isinstance(c, Cluster) for c in wanted)):
@@ -90,20 +95,25 @@ def compare(
     entries: list[Entry] = []
     for cluster in dict.fromkeys([*wanted, *theirs]):
         here = names if cluster in wanted else []
-        group = [planned(name, model, cluster, limits.time_limit, tell) for name in here]
+        group = [planned(name, model, cluster, limits.time_limit, tell, settings) for name in here]
         group += [entry for entry in given if entry.cluster == cluster]
         entries += measured(group, tell) if measure else group
     return Comparison(model, tuple(entries), limits.max_rows, prices)
 
 
 def _on_each_cluster(
-    plans: Mapping[str, PlanSource], model: Model, clusters: Sequence[Cluster]
+    plans: Mapping[str, PlanSource],
+    model: Model,
+    clusters: Sequence[Cluster],
+    settings: TorchRecSettings,
 ) -> list[tuple[str, Plan]]:
     """Read the saved plans. One made by TorchRec has no cluster, so it is put on each."""
     named = {}
     for name, source in plans.items():
         found = read_source(source, f"the plan {name!r}")
-        for plan in [as_plan(found, model, cluster) for cluster in (*clusters,) or (None,)]:
+        for plan in [
+            as_plan(found, model, cluster, settings) for cluster in (*clusters,) or (None,)
+        ]:
             named[name, plan.cluster] = name, plan
     return list(named.values())
 
@@ -274,6 +284,8 @@ def _notes(entries: Sequence[Entry]) -> list[str]:
             if entry.without_dedup_ms:
                 saving = f"Its best plan without takes {figure(entry.without_dedup_ms)} ms."
             notes.append(f"{entry.name}: dedup on {counted(count, 'table')}. {saving}")
+    said = (note for entry in entries if entry.plan for note in entry.plan.notes)
+    notes += dict.fromkeys(note for note in said if note.startswith(ASSUMED))
     notes += dict.fromkeys(f"Not measured: {e.why_unmeasured}" for e in entries if e.why_unmeasured)
     if any(entry.measured_ms for entry in entries):
         notes.append("Measured steps are medians, from plans that took turns on local ranks.")

@@ -11,8 +11,10 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.costing import fault
+from shardwise.formats.torchrec_plans.settings import SettingsSource
 from shardwise.measure.scaling import cap_plan_rows
 from shardwise.planner.budget import Progress
+from shardwise.planner.imported import with_settings_of
 from shardwise.reports.text import counted, one_line
 
 #: TorchRec's planner can take many minutes, so it gets a limit even when the user sets none.
@@ -40,7 +42,12 @@ class Entry:
 
 
 def planned(
-    strategy: str, model: Model, cluster: Cluster, time_limit: float | None, tell: Progress
+    strategy: str,
+    model: Model,
+    cluster: Cluster,
+    time_limit: float | None,
+    tell: Progress,
+    torchrec: SettingsSource = None,
 ) -> Entry:
     """Plan with one strategy. Where the ILP chooses dedup, also plan without, to show its gain."""
     theirs = strategy == "torchrec"
@@ -59,6 +66,7 @@ def planned(
             cluster,
             strategy=strategy,
             time_limit=time_limit,
+            torchrec=torchrec,
             progress=lambda news: tell(f"{stage}: {news}"),
         )
     except ShardwiseError as error:
@@ -77,8 +85,9 @@ def planned(
 
 def saved(name: str, plan: Plan, model: Model, max_rows: int | None) -> Entry:
     """Cost a saved plan again for `model`, on the plan's own cluster."""
+    theirs = plan.strategy == "torchrec"
     try:
-        plan = api.evaluate(plan, model)
+        plan = api.evaluate(plan, with_settings_of(plan, model) if theirs else model)
     except ShardwiseError as error:
         return Entry(name, plan.cluster, reason=one_line(error))
     plan = cap_plan_rows(plan, max_rows) if max_rows else plan

@@ -220,6 +220,33 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
         sw.Plan.load("train.log")
 
 
+def test_a_job_is_costed_at_its_best_unless_its_settings_are_given(tmp_path, capsys):
+    model, theirs, _ = job()
+    model = model.replace(tables=[t.replace(zipf=1.5, hashed=True) for t in model.tables])
+    cluster = CLUSTER.with_network("1Gb/s")
+
+    def costed(model=model, **settings):
+        return sw.evaluate(theirs, model, cluster, torchrec=settings)
+
+    with pytest.warns(sw.ShardwiseWarning, match="use_index_dedup on .* fp32 wire .* pipeline"):
+        best = costed()
+    assert [table.name for table in best.tables if table.dedup] == ["history"]
+    assert best.step_ms == costed(dedup=True).step_ms < costed(dedup=False).step_ms
+    assert costed(wire_dtype="fp16").step_ms == costed(model.replace(wire_dtype="fp16")).step_ms
+    assert costed(model.replace(pipeline="lookahead")).model.pipeline == "prefetch"
+    stated = costed(model.replace(dedup=True), dedup=False, wire_dtype="bf16", pipeline="none")
+    assert not any("TorchRec's" in note for note in stated.notes)
+
+    model.save(tmp_path / "m.yaml")
+    (tmp_path / "train.log").write_text(str(theirs))
+    command = f"compare {tmp_path}/m.yaml {tmp_path}/train.log --device h100 --world-size 4"
+    command += " --ranks-per-host 2 --network 1Gb/s --strategy row_wise --json --no-torchrec-dedup"
+    assert run([*command.split(), "--torchrec-wire-dtype", "bf16"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"][-1]["step_ms"] == stated.step_ms
+    assert run([*command.split(), "--torchrec-pipeline", "lookahead"]) == 2
+    assert "--torchrec-pipeline: " in capsys.readouterr().err
+
+
 def test_text_loads_without_torch(tmp_path):
     (tmp_path / "train.log").write_text(in_a_log(job()[2]), encoding="utf-8")
     code = (

@@ -191,11 +191,16 @@ def test_padding_that_overflows_is_planned_around_or_warned_of():
     assert ours.last_plan.ranks[0].memory_bytes <= ours.last_plan.ranks[0].capacity_bytes
 
 
-def test_index_dedup_is_priced_and_dedup_is_suggested_but_never_planned():
+def test_index_dedup_is_priced_and_kept_in_the_plan_and_else_suggested():
     rules = {name: ParameterConstraints(["row_wise"], None, None, [200]) for name in ("s0", "s1")}
     plain, deduplicated = planner(constraints=rules), planner(constraints=rules)
     plain.plan(sequences((20_000, 20_000)), [EmbeddingCollectionSharder()])
     deduplicated.plan(sequences((20_000, 20_000)), [EmbeddingCollectionSharder(None, None, True)])
     assert deduplicated.last_plan.step_ms < 0.9 * plain.last_plan.step_ms
     assert said(plain, "(dedup)") and not said(deduplicated, "(dedup)")
-    assert not any(p.dedup for ours in (plain, deduplicated) for p in ours.last_plan.tables)
+    assert not any(p.dedup for p in plain.last_plan.tables)
+    saved = sw.Plan.from_json(deduplicated.last_plan.to_json())
+    assert sw.evaluate(saved).step_ms == pytest.approx(saved.step_ms, rel=0.1)
+    told = planner(constraints=rules, torchrec={"dedup": True})
+    told.plan(sequences((20_000, 20_000)), [EmbeddingCollectionSharder()])
+    assert told.last_plan == deduplicated.last_plan

@@ -134,4 +134,5 @@ def _repr_fields(text: str) -> dict[str, Any]:
         fields["ranks"] = _numbers(ranks[1])
     if factor := re.search(r"\bload_factor=([\d.e-]+)", text):
         fields["load_factor"] = factor[1]
+    fields["prefetch_pipeline"] = "prefetch_pipeline=True" in text
     return fields | {"shards": [_shard(*shard) for shard in _REPR_SHARD.findall(text)]}

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardwise.core.layout import Kernel, Sharding
+from shardwise.formats.torchrec_plans.settings import TorchRecSettings
 
 #: Such as `rank:9/cuda:1`: the rank, the device's type and its index on the host.
 _PLACEMENT = re.compile(r"rank:(\d+)/([a-z]+)(?::(\d+))?")
@@ -37,6 +38,8 @@ class TorchRecTable:
     #: The width of the first column shard, where the shards are not listed.
     width: int | None = None
     cache_fraction: float | None = None
+    #: Whether its cache is set up for TorchRec's prefetch pipeline.
+    prefetches: bool = False
     #: Fields of `Table` that the source states, such as `rows` and `pooling_factor`.
     facts: Mapping[str, Any] = field(default_factory=dict)
 
@@ -87,6 +90,12 @@ class TorchRecPlan:
         """Return each table's name in a model: its whole path, if two collections share it."""
         uses = Counter(table.name for table in self.tables)
         return tuple(t.name if uses[t.name] == 1 else t.path for t in self.tables)
+
+    @property
+    def settings(self) -> TorchRecSettings:
+        """Return what the plan shows of the job's settings."""
+        prefetches = any(table.prefetches for table in self.tables)
+        return TorchRecSettings(pipeline="prefetch" if prefetches else None)
 
     @property
     def world_size(self) -> int | None:

@@ -24,6 +24,7 @@ class _ParameterSharding(Record):
     ranks: tuple[NonNegativeInt, ...] = ()
     shards: tuple[_Shard, ...] = ()
     load_factor: float | None = Field(default=None, ge=0, le=1)
+    prefetch_pipeline: bool = False
 
 
 def from_data(data: Any, source: str) -> TorchRecPlan | None:
@@ -64,6 +65,7 @@ def table_of(module: str, name: str, fields: Mapping[str, Any], place: str) -> T
         read.ranks,
         shards,
         cache_fraction=read.load_factor,
+        prefetches=read.prefetch_pipeline,
     )
 
 
@@ -93,6 +95,7 @@ def _fields(entry: Any) -> Mapping[str, Any]:
         "compute_kernel": entry.compute_kernel,
         "ranks": entry.ranks,
         "load_factor": getattr(entry.cache_params, "load_factor", None),
+        "prefetch_pipeline": getattr(entry.cache_params, "prefetch_pipeline", None),
         "shards": [
             {
                 "shard_offsets": shard.shard_offsets,
