@@ -22,7 +22,7 @@ from shardwise.common.units import format_bytes
 from shardwise.core import rules
 from shardwise.core.layout import Layout, Placement, Sharding
 from shardwise.estimators.costing import cost_plan
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.measure.launch import launch
 from shardwise.measure.run import EmbeddingStep
 from shardwise.measure.synthetic import Tables

@@ -13,8 +13,8 @@ from torchrec.optim import RowWiseAdagrad
 
 import shardwise as sw
 from shardwise.formats.modules import match_tables
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.measure.synthetic import Tables, matrices
-from shardwise.runtime.agreement import all_gather_objects
 
 STEPS, MIDWAY, OVERFLOWING_STEP = 4, 2, 1
 #: An eps that keeps Adagrad from turning the rounding of a gradient near 0 into a whole step.

@@ -30,15 +30,15 @@ from shardwise.core.layout import Kernel, Layout, Placement, Sharding
 from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.memory import stored_bytes
 from shardwise.estimators.moves import move_cost
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
+from shardwise.kernels.logs import silence_upstream_logs
 from shardwise.measure.launch import launch
 from shardwise.measure.pinning import pin_rank
 from shardwise.measure.run import WARMUP_STEPS, EmbeddingStep, Timing
 from shardwise.measure.scaling import cap_rows, max_rows_within
 from shardwise.measure.synthetic import Tables, with_plain_names
-from shardwise.runtime.logs import silence_upstream_logs
-from shardwise.training.checkpoint import load_checkpoint, save_checkpoint
-from shardwise.training.reshard import reshard
+from shardwise.training.state.checkpoint import load_checkpoint, save_checkpoint
+from shardwise.training.state.reshard import reshard
 
 MODELS = ("criteo-kaggle", "mlperf-dlrm", "tzrec-taobao")
 RANKS, BATCH_SIZE, TIMEOUT_S = 2, 512, 60

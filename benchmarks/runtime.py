@@ -22,7 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import shardwise as sw
 from shardwise.common.units import MIB
 from shardwise.devices.detect import this_cpu
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.measure.dlrm import Trainer
 from shardwise.measure.launch import launch
 from shardwise.measure.pinning import pin_rank

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from shardwise.devices.cluster import Cluster as Cluster
     from shardwise.formats.model_file import load_model as load_model
     from shardwise.integrations.planner import ShardingPlanner as ShardingPlanner
-    from shardwise.kernels.sharder import shard as shard
     from shardwise.measure.calibration import calibrate as calibrate
     from shardwise.measure.dense_layers import describe_dense as describe_dense
     from shardwise.profiling.measure import profile as profile
@@ -29,14 +28,15 @@ if TYPE_CHECKING:
     from shardwise.reports.difference import diff as diff
     from shardwise.reports.explanation import explain as explain
     from shardwise.reports.scaling import size as size
-    from shardwise.training.checkpoint import load_checkpoint as load_checkpoint
-    from shardwise.training.checkpoint import save_checkpoint as save_checkpoint
-    from shardwise.training.clip import clip_grad_norm_ as clip_grad_norm_
-    from shardwise.training.optimizer import optimizer as optimizer
-    from shardwise.training.reshard import reshard as reshard
-    from shardwise.training.state_dicts import dtensor_state_dict as dtensor_state_dict
-    from shardwise.training.state_dicts import full_state_dict as full_state_dict
-    from shardwise.training.state_dicts import load_full_state_dict as load_full_state_dict
+    from shardwise.training.optim.clip import clip_grad_norm_ as clip_grad_norm_
+    from shardwise.training.optim.optimizer import optimizer as optimizer
+    from shardwise.training.shard import shard as shard
+    from shardwise.training.state.checkpoint import load_checkpoint as load_checkpoint
+    from shardwise.training.state.checkpoint import save_checkpoint as save_checkpoint
+    from shardwise.training.state.reshard import reshard as reshard
+    from shardwise.training.state.state_dicts import dtensor_state_dict as dtensor_state_dict
+    from shardwise.training.state.state_dicts import full_state_dict as full_state_dict
+    from shardwise.training.state.state_dicts import load_full_state_dict as load_full_state_dict
 
 _EXPORTS = {
     "Cluster": "devices.cluster",
@@ -50,23 +50,23 @@ _EXPORTS = {
     "ShardwiseWarning": "common.errors",
     "Table": "core.table",
     "calibrate": "measure.calibration",
-    "clip_grad_norm_": "training.clip",
+    "clip_grad_norm_": "training.optim.clip",
     "compare": "reports.comparison",
     "describe_dense": "measure.dense_layers",
     "diff": "reports.difference",
-    "dtensor_state_dict": "training.state_dicts",
+    "dtensor_state_dict": "training.state.state_dicts",
     "evaluate": "api",
     "explain": "reports.explanation",
-    "full_state_dict": "training.state_dicts",
-    "load_checkpoint": "training.checkpoint",
-    "load_full_state_dict": "training.state_dicts",
+    "full_state_dict": "training.state.state_dicts",
+    "load_checkpoint": "training.state.checkpoint",
+    "load_full_state_dict": "training.state.state_dicts",
     "load_model": "formats.model_file",
-    "optimizer": "training.optimizer",
+    "optimizer": "training.optim.optimizer",
     "plan": "api",
     "profile": "profiling.measure",
-    "reshard": "training.reshard",
-    "save_checkpoint": "training.checkpoint",
-    "shard": "kernels.sharder",
+    "reshard": "training.state.reshard",
+    "save_checkpoint": "training.state.checkpoint",
+    "shard": "training.shard",
     "size": "reports.scaling",
 }
 _RUNTIME_PACKAGES = ("kernels.", "training.", "integrations.", "measure.dense_layers")
@@ -79,8 +79,8 @@ def _load(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
     if _needs_runtime(name):
+        from shardwise.common import releases
         from shardwise.common.installation import require_runtime
-        from shardwise.runtime.private import releases
 
         require_runtime(f"shardwise.{name}")
         plans_only = _EXPORTS[name].startswith("integrations.")

@@ -12,7 +12,7 @@ import itertools
 import torch
 import torch.distributed as dist
 
-from shardwise.runtime.device import rank_device
+from shardwise.kernels.mesh import rank_device
 
 COLLECTIVES = (
     "allreduce",

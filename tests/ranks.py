@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.launch import launch
-from shardwise.runtime.device import rank_device
 from tests import nccl_rules
 
 DEVICE_TYPE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")

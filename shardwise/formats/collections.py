@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwise.common.errors import InputError
 from shardwise.core.collection import CollectionKind
-from shardwise.runtime.private.module_facts import (
+from shardwise.formats.module_facts import (
     history_arrays,
     history_steps,
     returns_remapped_ids,

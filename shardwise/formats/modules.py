@@ -11,7 +11,7 @@ from shardwise.core.model import Model
 from shardwise.core.optimizer import Optimizer
 from shardwise.core.table import Table
 from shardwise.formats.collections import Collection, find_collections
-from shardwise.runtime.private.parameters import declared_optimizers
+from shardwise.formats.optimizer_marks import declared_optimizers
 
 #: torch's and TorchRec's optimizer classes, by name.
 _OPTIMIZERS = {each.facts.class_name: each for each in Optimizer if each.facts.class_name}

@@ -19,15 +19,15 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.formats.modules import find_tables
+from shardwise.formats.optimizer_marks import declare_optimizer_class
+from shardwise.formats.torchrec_plans.objects import placement_of
 from shardwise.formats.torchrec_plans.settings import TorchRecSettings
 from shardwise.integrations import estimator as adapter
 from shardwise.integrations.deadline import Deadline, OverdueError
-from shardwise.kernels.bridge import placement_of
 from shardwise.measure.synthetic import Tables
 from shardwise.planner.imported import cost_torchrec_job
 from shardwise.planner.planning import Job
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
-from shardwise.runtime.private.parameters import declare_optimizer_class
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
 #: TorchRec's clock starts only once it has costed every option, so it may overrun its limit by
 #: far. At this many times the limit it is stopped.

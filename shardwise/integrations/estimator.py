@@ -29,9 +29,9 @@ from shardwise.devices.device import Device, DeviceKind
 from shardwise.estimators import memory
 from shardwise.estimators.bulk import BulkCost, distinct_widths
 from shardwise.estimators.cost import Cost, traits
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
-from shardwise.runtime.private.parameters import declare_optimizer_class
-from shardwise.runtime.private.planner import sharder_argument
+from shardwise.formats.optimizer_marks import declare_optimizer_class
+from shardwise.integrations.private import sharder_argument
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
 #: TorchRec counts bandwidth in bytes per ms.
 BYTES_PER_MS_IN_GB_S = 1e6

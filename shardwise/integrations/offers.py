@@ -16,7 +16,7 @@ from torchrec.distributed.planner.utils import sharder_name
 from shardwise.formats.collections import read_collections
 from shardwise.formats.modules import ModuleTable, tables_of
 from shardwise.integrations.errors import NoOptionError
-from shardwise.runtime.private.planner import enumerator_constraints
+from shardwise.integrations.private import enumerator_constraints
 
 #: The fields of `ParameterConstraints` that a `ShardingOption` carries unchanged.
 PASSED_ON = (

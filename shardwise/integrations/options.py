@@ -12,9 +12,9 @@ from torchrec.distributed.types import CacheParams
 from shardwise.common.errors import InputError
 from shardwise.core.layout import Kernel, Placement
 from shardwise.core.plan import Plan
+from shardwise.formats.torchrec_plans.objects import placement_of
 from shardwise.integrations.offers import PASSED_ON, pair_of
 from shardwise.integrations.tables import Costed
-from shardwise.kernels.bridge import placement_of
 
 
 def options_of(plan: Plan, costed: Sequence[Costed]) -> list[ShardingOption]:

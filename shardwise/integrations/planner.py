@@ -28,13 +28,13 @@ from shardwise.integrations.errors import NoOptionError, NoPlannerPlanError
 from shardwise.integrations.lazy_enumerator import LazyEnumerator
 from shardwise.integrations.offers import Offer, enumerator_offers, pair_of, sharder_offers
 from shardwise.integrations.options import options_of, placements_of
+from shardwise.integrations.private import enumerator_pipeline, set_best_plan
 from shardwise.integrations.search import Search, Settings
 from shardwise.integrations.tables import Costed, read_tables
 from shardwise.integrations.topology import this_topology, without
+from shardwise.kernels.agreement import run_or_fail_on_all_ranks
 from shardwise.planner.budget import Budget
 from shardwise.planner.cost_models import check_cost_model
-from shardwise.runtime.agreement import run_or_fail_on_all_ranks
-from shardwise.runtime.private.planner import enumerator_pipeline, set_best_plan
 
 _log = logging.getLogger("shardwise")
 

@@ -23,13 +23,13 @@ from shardwise.integrations.errors import NoPlannerPlanError
 from shardwise.integrations.estimator import Hints, TorchRecCosts
 from shardwise.integrations.layouts import Layouts
 from shardwise.integrations.offers import Offer
+from shardwise.integrations.private import drops_repeated_ids
 from shardwise.integrations.tables import Costed, wire_dtype
 from shardwise.integrations.topology import group_size, read_cluster
 from shardwise.planner.budget import Budget
 from shardwise.planner.imported import as_plan
 from shardwise.planner.planning import Job, best_plan
 from shardwise.planner.state_changes import state_notes
-from shardwise.runtime.private.planner import drops_repeated_ids
 
 #: How often the search is run again with the caches' padding that its last plan had.
 _PADDING_ROUNDS = 3

@@ -21,8 +21,9 @@ from shardwise.core.layout import Kernel, Placement
 from shardwise.core.padding import padded_layout
 from shardwise.core.plan import Plan
 from shardwise.core.table import DataType
+from shardwise.formats.optimizer_marks import set_fused_params
+from shardwise.formats.torchrec_plans.objects import parameter_sharding
 from shardwise.kernels.batches import features_kept_apart
-from shardwise.kernels.bridge import parameter_sharding
 from shardwise.kernels.collection import ShardedCollection
 from shardwise.kernels.collection_kinds import sharded_class
 from shardwise.kernels.config import CollectionConfig
@@ -30,7 +31,6 @@ from shardwise.kernels.ordering import Output
 from shardwise.kernels.padding import hide_padding
 from shardwise.kernels.site import Site
 from shardwise.runtime.private.kernels import naming_all_optimizer_states
-from shardwise.runtime.private.parameters import set_fused_params
 
 
 def build_collection(

@@ -20,19 +20,19 @@ from torchrec.distributed.embeddingbag import (
 
 from shardwise.common.errors import InputError
 from shardwise.core.layout import Placement, Sharding
+from shardwise.formats.optimizer_marks import set_in_backward_optimizer
 from shardwise.kernels import compiled, exchanges, local_shards
 from shardwise.kernels.batches import BatchPreparer
 from shardwise.kernels.config import CollectionConfig
 from shardwise.kernels.dedup import sharding as dedup
 from shardwise.kernels.fused_updates import FusedUpdate
-from shardwise.kernels.initial_weights import copy_overlap, initial_rows, shared_seed
 from shardwise.kernels.ordering import Ordering, Output, Pending
 from shardwise.kernels.outputs import embeddings_of, ordinary_tensors, tied
 from shardwise.kernels.plain_lookup import use_plain_lookup_where_needed
 from shardwise.kernels.replicated import ReplicatedOptimizer
 from shardwise.kernels.split_tensor import LocalShard, split_tensor
-from shardwise.kernels.table_optimizer import TableOptimizer
-from shardwise.kernels.updates import Updates
+from shardwise.kernels.tables.initial_weights import copy_overlap, initial_rows, shared_seed
+from shardwise.kernels.torch_private import ShardedTensor
 from shardwise.runtime.private.collections import (
     CollectionHooks,
     device_of,
@@ -43,8 +43,8 @@ from shardwise.runtime.private.collections import (
     table_configs_of,
 )
 from shardwise.runtime.private.exchanges import awaitables_of
-from shardwise.runtime.private.parameters import set_in_backward_optimizer
-from shardwise.runtime.private.torch_names import ShardedTensor
+from shardwise.training.optim.options import TableOptimizer
+from shardwise.training.optim.updates import Updates
 
 
 class ShardedCollection(CollectionHooks):
@@ -75,6 +75,8 @@ class ShardedCollection(CollectionHooks):
         self.open_lookups: weakref.WeakSet[_Backward] = weakref.WeakSet()
         #: In a list, so that it does not become a submodule.
         self._successor: list[ShardedCollection] = []
+        #: Each is called with every batch, as its ids leave.
+        self.batch_observers: list[Any] = []
         self._built = True
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
@@ -151,7 +153,7 @@ class ShardedCollection(CollectionHooks):
 
     def retire(self, successor: "ShardedCollection") -> None:
         """Stop training, since `successor` now holds the tables."""
-        self._successor = [successor]
+        self._successor, successor.batch_observers = [successor], self.batch_observers
         self.updates.displaced |= self.open_lookups
         for updater in self._updaters:
             updater.frozen = True
@@ -175,6 +177,8 @@ class ShardedCollection(CollectionHooks):
     def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
         with ordinary_tensors():
             ctx.batch = features
+            for observer in self.batch_observers:
+                observer(features)
             features, ctx.padding = self._batches.prepare(features)
             self.note_batch(ctx, features)
             return self.send_ids(ctx, features)

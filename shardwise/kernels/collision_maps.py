@@ -14,8 +14,8 @@ from torch import nn
 from shardwise.common.errors import ShardwiseWarning
 from shardwise.core.layout import Sharding, row_blocks
 from shardwise.kernels import local_shards
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.kernels.local_shards import LocalTable
-from shardwise.runtime.agreement import all_gather_objects
 from shardwise.runtime.private import wrappers
 from shardwise.runtime.private.collections import process_group_of
 

@@ -14,7 +14,7 @@ import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from shardwise.common.errors import InputError
-from shardwise.runtime.private.torch_names import autograd_inside_operator, mark_length_unknown
+from shardwise.kernels.torch_private import autograd_inside_operator, mark_length_unknown
 
 #: Operators take no lists of text, so feature names travel joined by this.
 _SEPARATOR = "\x1f"

@@ -22,11 +22,11 @@ from shardwise.core.padding import padding
 from shardwise.core.plan import Plan, arithmetic_notes
 from shardwise.devices.device import DeviceKind
 from shardwise.formats.modules import Collection, ModuleTable, check_shape, match_tables
-from shardwise.kernels import table_optimizer
-from shardwise.kernels.table_optimizer import TableOptimizer
+from shardwise.formats.optimizer_marks import in_backward_optimizers
 from shardwise.kernels.torchrec_sharders import SharderSettings
-from shardwise.runtime.private.parameters import in_backward_optimizers
 from shardwise.runtime.private.wrappers import PROCESSORS
+from shardwise.training.optim import options as table_optimizer
+from shardwise.training.optim.options import TableOptimizer
 
 #: Options that `shard` passes to every table, also to one that has its own optimizer.
 _FOR_ALL_TABLES = {"stochastic_rounding", "bounds_check_mode"}

@@ -15,13 +15,13 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwise.common.errors import InputError
-from shardwise.kernels.updates import Updates
 from shardwise.runtime.private.backward import (
     count_steps,
     run_backward,
     saving_as_usual,
     steps_counted,
 )
+from shardwise.training.optim.updates import Updates
 
 
 class _Bags(NamedTuple):

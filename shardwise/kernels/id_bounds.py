@@ -17,7 +17,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torchrec import KeyedJaggedTensor
 
 from shardwise.common.errors import InputError, ShardwiseWarning
-from shardwise.runtime.agreement import all_gather_objects
+from shardwise.kernels.agreement import all_gather_objects
 
 #: FBGEMM's modes, from the strictest. Its second checker has them again under "V2_".
 _MODES = ("FATAL", "WARNING", "IGNORE", "NONE")

@@ -20,11 +20,11 @@ from torchrec.modules.embedding_configs import data_type_to_dtype
 from shardwise.common.errors import InputError
 from shardwise.core.optimizer import Optimizer
 from shardwise.core.shard import Shard
+from shardwise.formats.optimizer_marks import in_backward_optimizers
 from shardwise.kernels.split_tensor import LocalShard, SplitTensor
+from shardwise.kernels.torch_private import WRAPPER_NAMES, uncompiled
 from shardwise.runtime.private.collections import kernels_of, process_group_of, table_configs_of
 from shardwise.runtime.private.kernels import optimizer_states
-from shardwise.runtime.private.parameters import in_backward_optimizers
-from shardwise.runtime.private.torch_names import WRAPPER_NAMES, uncompiled
 
 _COLLECTIONS = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
 

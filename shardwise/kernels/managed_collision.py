@@ -17,6 +17,7 @@ from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
 from shardwise.common.errors import InputError
 from shardwise.core.layout import Placement
 from shardwise.core.optimizer import Optimizer
+from shardwise.formats.module_facts import returns_remapped_ids
 from shardwise.kernels import local_shards
 from shardwise.kernels.collection import ShardedCollection, ShardedPooled, ShardedSequence
 from shardwise.kernels.collision_maps import settle_maps
@@ -25,7 +26,6 @@ from shardwise.kernels.ordering import Pending
 from shardwise.kernels.outputs import ordinary_tensors
 from shardwise.kernels.split_tensor import split_tensor
 from shardwise.runtime.private.collections import device_of, env_of, shardings_of
-from shardwise.runtime.private.module_facts import returns_remapped_ids
 from shardwise.runtime.private.wrappers import COLLISION_MAPS, MANAGED_TABLES, skip_own_exchange
 
 

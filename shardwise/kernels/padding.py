@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from shardwise.kernels import local_shards
+from shardwise.kernels.torch_private import ShardedTensor
 from shardwise.runtime.private.collections import kernels_of, process_group_of
 from shardwise.runtime.private.kernels import scale_learning_rate, sharded_view, show_in_state_dict
-from shardwise.runtime.private.torch_names import ShardedTensor
 
 
 @torch.no_grad()

@@ -21,14 +21,14 @@ from shardwise.common.errors import InputError, some
 from shardwise.estimators.memory import SCALE_BIAS_BYTES
 from shardwise.kernels.collection import ShardedCollection, ShardedPooled, ShardedSequence
 from shardwise.kernels.config import TableConfig
-from shardwise.kernels.initial_weights import Rows, copy_overlap, initial_rows
+from shardwise.kernels.tables.initial_weights import Rows, copy_overlap, initial_rows
+from shardwise.kernels.torch_private import IncompatibleKeys
 from shardwise.runtime.private.collections import (
     device_of,
     local_groups_of,
     lookups_of,
     shardings_of,
 )
-from shardwise.runtime.private.torch_names import IncompatibleKeys
 
 #: Values quantized at a time, so that no table is ever whole in FP32.
 _CHUNK_VALUES = 2**22

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.optim.fused import FusedOptimizer
 
-from shardwise.kernels.table_optimizer import TableOptimizer
-from shardwise.kernels.updates import Updates
+from shardwise.training.optim.options import TableOptimizer
+from shardwise.training.optim.updates import Updates
 
 
 class ReplicatedOptimizer(FusedOptimizer):

@@ -11,8 +11,8 @@ from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
 
 from shardwise.common.errors import InputError, ShardwiseWarning
 from shardwise.core.plan import Plan
-from shardwise.runtime.agreement import all_gather_objects
-from shardwise.runtime.device import use_device
+from shardwise.kernels.agreement import all_gather_objects
+from shardwise.kernels.mesh import use_device
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.common.errors import InputError
 from shardwise.core.shard import HERE, Shard
-from shardwise.runtime.private.torch_names import ShardedTensor, dtensor_local, dtensor_offset
+from shardwise.kernels.torch_private import ShardedTensor, dtensor_local, dtensor_offset
 
 
 @dataclass

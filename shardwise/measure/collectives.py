@@ -11,8 +11,8 @@ import torch.distributed as dist
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import POINT_TO_POINT
 from shardwise.kernels.dedup.transport import AllToAll
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.timing import Trial, stopwatch
-from shardwise.runtime.device import rank_device
 
 
 def collective_trial(case: CollectiveCase, ranks_per_host: int) -> Trial:

@@ -20,11 +20,11 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import DataType, Optimizer
 from shardwise.formats.modules import match_tables
-from shardwise.kernels.sharder import shard
-from shardwise.kernels.table_optimizer import TableOptimizer, table_optimizer
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.synthetic import Tables, draw_batch, table_of
-from shardwise.runtime.device import rank_device
-from shardwise.training.state_dicts import full_state_dict, full_table_state
+from shardwise.training.optim.options import TableOptimizer, table_optimizer
+from shardwise.training.shard import shard
+from shardwise.training.state.state_dicts import full_state_dict, full_table_state
 
 #: Assumed. Steps large enough to show a wrong gradient, and an eps that keeps Adagrad and Adam from
 #: turning the rounding of a gradient near 0 into a whole step.

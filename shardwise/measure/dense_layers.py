@@ -16,9 +16,9 @@ from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.formats.collections import Collection, find_collections
 from shardwise.formats.modules import dense_parameters
-from shardwise.kernels.dense import materialize
 from shardwise.measure.timing import stopwatch
 from shardwise.runtime.private.collections import Deferred
+from shardwise.training.dense import materialize
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
 

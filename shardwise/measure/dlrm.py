@@ -15,15 +15,15 @@ from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.detect import this_cpu
 from shardwise.estimators.costing import cost_plan
-from shardwise.kernels.sharder import shard
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.launch import launch
 from shardwise.measure.machine import device_type_for, require_room
 from shardwise.measure.pinning import pin_rank
 from shardwise.measure.run import WARMUP_STEPS, EmbeddingStep, Timing, timed_ms
 from shardwise.measure.scaling import without_rules
 from shardwise.measure.synthetic import Batch, Tables, draw_batch, matrices, with_plain_names
-from shardwise.runtime.device import rank_device
-from shardwise.training.optimizer import optimizer
+from shardwise.training.optim.optimizer import optimizer
+from shardwise.training.shard import shard
 
 #: Published: Criteo's samples have 13 dense features.
 _DENSE_FEATURES = 13

@@ -8,8 +8,8 @@ import os
 import psutil
 import torch.distributed as dist
 
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.launch import under_torchrun
-from shardwise.runtime.device import rank_device
 
 #: Published (glibc's malloc.h).
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
-from shardwise.kernels.sharder import shard
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.launch import launch
 from shardwise.measure.machine import device_type_for, require_room
 from shardwise.measure.pinning import pin_rank
 from shardwise.measure.synthetic import Batch, Tables, draw_batch, with_plain_names
-from shardwise.runtime.device import rank_device
+from shardwise.training.shard import shard
 
 #: Assumed: the first steps set up buffers and touch pages, and are not timed.
 WARMUP_STEPS = 3

@@ -21,12 +21,12 @@ from shardwise.estimators.cases import (
     kernel_case,
     step_model,
 )
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.collectives import collective_trial
 from shardwise.measure.lookups import can_time, lookup_trial
 from shardwise.measure.pinning import pin_rank, release_freed_memory
 from shardwise.measure.timing import Trial, interleave, max_over_ranks
 from shardwise.planner.random_plans import random_plan
-from shardwise.runtime.device import rank_device
 
 #: How many kernels, or plans, a rank holds at once, and how many turns each gets.
 GROUP, _ROUNDS = 6, 4
@@ -136,9 +136,9 @@ def time_steps(plans: Sequence[Plan], rounds: int) -> list[float]:
 
 
 def _step_trial(plan: Plan) -> Trial:
-    from shardwise.kernels.sharder import shard
     from shardwise.measure.run import EmbeddingStep
     from shardwise.measure.synthetic import Tables, with_plain_names
+    from shardwise.training.shard import shard
 
     plan = with_plain_names(plan)
     step = EmbeddingStep(shard(Tables(plan.model), plan), plan.model)

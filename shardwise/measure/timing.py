@@ -9,7 +9,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from shardwise.estimators.cost import Floats
-from shardwise.runtime.device import rank_device
+from shardwise.kernels.mesh import rank_device
 
 #: Runs something once, and returns the milliseconds that each of its parts took.
 Trial = Callable[[], tuple[float, ...]]

@@ -13,7 +13,7 @@ from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 import shardwise as sw
 from shardwise.core.optimizer import Optimizer
 from shardwise.estimators.memory import state_bytes
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
 
 def kernel(optimizer, location, device):

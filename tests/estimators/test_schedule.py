@@ -90,7 +90,7 @@ def test_only_the_prefetch_pipeline_hides_the_filling_of_a_cache():
 @pytest.mark.parametrize(("pipeline", "told"), [("sparse_dist", None), ("prefetch", True)])
 def test_fbgemm_is_told_of_the_prefetch_pipeline(pipeline, told):
     pytest.importorskip("torchrec")
-    from shardwise.kernels.bridge import to_torchrec
+    from shardwise.formats.torchrec_plans.objects import to_torchrec
     from shardwise.measure.synthetic import Tables
 
     tables = [sw.Table(name="t", rows=10**6, dim=8, pooling_factor=1, kernel="fused_uvm_caching")]

@@ -16,7 +16,7 @@ from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.types import ShardingEnv
 
 import shardwise as sw
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.runtime.private.model_parallel import wrapped_root
 from tests.kernels.plans import plan_for
 from tests.kernels.twins import EPS, LR, Net, Twin, batch, close, columns, copies, plan_of, rows

@@ -10,8 +10,8 @@ import torchrec
 from torch import nn
 
 from shardwise.common.errors import ShardwiseWarning
-from shardwise.kernels import initial_weights
-from shardwise.kernels.initial_weights import copy_overlap, initial_rows
+from shardwise.kernels.tables import initial_weights
+from shardwise.kernels.tables.initial_weights import copy_overlap, initial_rows
 
 ROWS, DIM = 1003, 16
 PRETRAINED = torch.arange(ROWS * DIM, dtype=torch.float32).view(ROWS, DIM)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.common.errors import ShardwiseWarning
-from shardwise.runtime.agreement import all_gather_objects
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.runtime.private.collections import kernels_of
 from tests.kernels import towers
 from tests.kernels.towers import (

@@ -18,7 +18,7 @@ from torchrec.modules.mc_modules import (
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import shardwise as sw
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from tests.kernels.plans import plan_for
 from tests.ranks import on_ranks
 

@@ -11,10 +11,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMo
 
 import shardwise as sw
 from shardwise.kernels import local_shards
+from shardwise.kernels.mesh import rank_device
 from shardwise.measure.synthetic import Tables, draw_batch
-from shardwise.runtime.device import rank_device
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
-from shardwise.training.state_dicts import full_table_state
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
+from shardwise.training.state.state_dicts import full_table_state
 from tests.kernels.plans import plan_of
 from tests.kernels.test_matrix import assert_matches, legal_plan
 from tests.ranks import on_ranks

@@ -14,9 +14,9 @@ from torchrec.distributed import DistributedModelParallel
 
 import shardwise as sw
 from shardwise.core import rules
-from shardwise.kernels.bridge import parameter_sharding, placement_of, to_torchrec
+from shardwise.formats.torchrec_plans.objects import parameter_sharding, placement_of, to_torchrec
 from shardwise.measure.synthetic import Tables, draw_batch
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 from tests.kernels.plans import plan_of
 from tests.kernels.test_matrix import TWO_HOSTS
 from tests.ranks import on_ranks

@@ -9,8 +9,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 from shardwise.core.optimizer import Optimizer
-from shardwise.kernels.table_optimizer import table_optimizer
 from shardwise.runtime.private.kernels import optimizer_states
+from shardwise.training.optim.options import table_optimizer
 
 BY_ROW = [kind for kind in Optimizer if kind.facts.mean_square and kind.facts.class_name]
 

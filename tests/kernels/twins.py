@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 import shardwise as sw
-from shardwise.training.state_dicts import full_table_state
+from shardwise.training.state.state_dicts import full_table_state
 from tests.kernels.plans import plan_for
 
 DIM, BATCH, LR, EPS = 24, 6, 0.05, 1e-2

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.runtime import agreement
-from shardwise.training import transfer
+from shardwise.kernels import agreement
+from shardwise.training.state import transfer
 from tests import nccl_rules
 from tests.kernels.twins import Pair, batch, columns, copies, plan_of, rows
 from tests.ranks import carry_between_cpu_and_device, on_ranks

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import InputError
-from shardwise.runtime.device import rank_device, use_device
+from shardwise.kernels.mesh import rank_device, use_device
 
 GROUP = SimpleNamespace(bound_device_id=None)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardwise.runtime import row_optimizers
+from shardwise.training.optim import row_optimizers
 
 OPTIONS = {"lr": 0.1, "eps": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.05}
 

@@ -2,7 +2,7 @@
 
 import random
 
-from shardwise.training import migrate, transfer
+from shardwise.training.state import migrate, transfer
 from tests.kernels.twins import POOLED, SEQUENCE, columns, copies, plan_of, rows, whole
 
 SEQUENCE_LAYOUTS = [whole(0), whole(1), rows(2), columns((0, 1)), columns((1, 0, 1))]

@@ -16,9 +16,9 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import shardwise as sw
-from shardwise.kernels.bridge import to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.measure.synthetic import Tables
-from shardwise.training import store
+from shardwise.training.state import store
 from tests.kernels import plans, twins
 from tests.kernels.twins import Pair, Twin, columns, copies, plan_of, rows, whole
 from tests.ranks import on_ranks

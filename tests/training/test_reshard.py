@@ -18,8 +18,8 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 
 import shardwise as sw
 from shardwise.measure.synthetic import Tables
-from shardwise.training import reshard
-from shardwise.training.state_dicts import full_table_state
+from shardwise.training.state import reshard
+from shardwise.training.state.state_dicts import full_table_state
 from tests.kernels import twins
 from tests.kernels.plans import plan_for
 from tests.kernels.twins import POOLED, SEQUENCE, Pair, columns, copies, plan_of, rows, whole

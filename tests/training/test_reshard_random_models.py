@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.measure.synthetic import Tables, draw_batch
 from shardwise.planner.enumerator import layouts as legal_layouts
-from shardwise.runtime.agreement import all_gather_objects
-from shardwise.training.state_dicts import full_table_state
+from shardwise.training.state.state_dicts import full_table_state
 from tests.kernels import twins
 from tests.kernels.plans import plan_for
 from tests.ranks import on_ranks

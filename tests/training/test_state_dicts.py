@@ -14,7 +14,7 @@ from torchrec.distributed import sharding_plan as by
 from torchrec.distributed.types import ShardingPlan
 
 import shardwise as sw
-from shardwise.training import transfer
+from shardwise.training.state import transfer
 from tests.ranks import on_ranks
 
 LAYOUTS = {

@@ -21,7 +21,7 @@ from torchrec.distributed.types import (
 )
 
 from shardwise.core.layout import Sharding
-from shardwise.kernels.bridge import DedupParameterSharding
+from shardwise.formats.torchrec_plans.objects import DedupParameterSharding
 from shardwise.kernels.dedup.lookup import BatchedLookup, PerTableLookup
 from shardwise.kernels.dedup.requests import Counting, RequestDist, Source
 from shardwise.kernels.dedup.rows import RowDist

@@ -15,7 +15,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import Awaitable, LazyAwaitable
 
-from shardwise.runtime.private.releases import OLDEST_FOR_SHARDING, require_torchrec
+from shardwise.common.releases import OLDEST_FOR_SHARDING, require_torchrec
 
 require_torchrec("Running a plan", OLDEST_FOR_SHARDING)
 

@@ -10,11 +10,11 @@ from torchrec.optim.fused import FusedOptimizer
 from shardwise.common.errors import InputError
 from shardwise.kernels import local_shards
 from shardwise.kernels.local_shards import LocalTable
-from shardwise.kernels.sharder import ShardedModel
 from shardwise.kernels.split_tensor import SplitTensor
 from shardwise.runtime.private.collections import wrapped_optimizer
-from shardwise.training import state_dicts
-from shardwise.training.optimizer import ModelOptimizer
+from shardwise.training.optim.optimizer import ModelOptimizer
+from shardwise.training.shard import ShardedModel
+from shardwise.training.state import state_dicts
 
 
 class Dense(NamedTuple):

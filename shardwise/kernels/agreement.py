@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from shardwise.common.errors import ShardwiseError, some
-from shardwise.runtime.device import rank_device
+from shardwise.kernels.mesh import rank_device
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from shardwise.common.errors import InputError, some
 from shardwise.kernels.local_shards import in_backward_optimizer, plain_key, unwrap
-from shardwise.kernels.loss_scaling import scaled_update_error
-from shardwise.kernels.sharder import ShardedModel
 from shardwise.runtime.private.backward import SeesScaler
+from shardwise.training.optim.loss_scaling import scaled_update_error
+from shardwise.training.shard import ShardedModel
 
 
 def optimizer(

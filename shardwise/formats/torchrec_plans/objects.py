@@ -16,7 +16,7 @@ from shardwise.core.layout import Kernel, Layout, Placement, Sharding
 from shardwise.core.plan import Plan
 from shardwise.core.shard import Shard
 from shardwise.formats.modules import match_tables
-from shardwise.runtime.private.torch_names import EnumerableShardingSpec, ShardMetadata
+from shardwise.kernels.torch_private import EnumerableShardingSpec, ShardMetadata
 
 #: Published: FBGEMM's default.
 _DEFAULT_CACHE_FRACTION = 0.2

@@ -14,12 +14,12 @@ from shardwise.common.errors import InputError, ShardwiseError, some
 from shardwise.core.layout import Sharding, row_blocks
 from shardwise.core.shard import HERE, Shard
 from shardwise.kernels import local_shards
+from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.kernels.collision_maps import settle_maps
+from shardwise.kernels.mesh import rank_device
 from shardwise.kernels.split_tensor import LocalShard, SplitTensor, split_tensor
-from shardwise.runtime.agreement import all_gather_objects, run_or_fail_on_all_ranks
-from shardwise.runtime.device import rank_device
-from shardwise.runtime.private.torch_names import EXTRA_STATE_KEY, ShardedTensor, dtensor_holding
-from shardwise.training.transfer import relay
+from shardwise.kernels.torch_private import EXTRA_STATE_KEY, ShardedTensor, dtensor_holding
+from shardwise.training.state.transfer import relay
 
 Shapes = Mapping[str, tuple[int, ...]]
 

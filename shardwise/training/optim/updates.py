@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.kernels.averaging import GradientAverager
-from shardwise.kernels.loss_scaling import watch_for_scalers
+from shardwise.kernels.torch_private import after_backward
 from shardwise.runtime.private.backward import in_backward_pass
-from shardwise.runtime.private.torch_names import after_backward
 from shardwise.runtime.private.virtual_tensor import tree_leaves
+from shardwise.training.optim.averaging import GradientAverager
+from shardwise.training.optim.loss_scaling import watch_for_scalers
 
 #: The proxy's gradient is so small that it adds nothing to a norm over an optimizer's parameters.
 _UNIT = 2.0**-40

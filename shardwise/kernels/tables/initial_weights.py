@@ -17,8 +17,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise.common.errors import ShardwiseWarning
-from shardwise.kernels.row_window import BringsWholeTableError, RowWindow, Run, mixed_seed
-from shardwise.runtime.agreement import all_gather_objects
+from shardwise.kernels.agreement import all_gather_objects
+from shardwise.kernels.tables.row_window import BringsWholeTableError, RowWindow, Run, mixed_seed
 
 #: How many values are drawn from one seed. Changing it changes the table that a seed gives.
 _BLOCK_VALUES = 2**18

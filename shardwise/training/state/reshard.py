@@ -10,14 +10,14 @@ from shardwise.common.errors import InputError
 from shardwise.core.plan import Plan
 from shardwise.estimators.moves import transfers
 from shardwise.kernels import local_shards
+from shardwise.kernels.agreement import run_or_fail_on_all_ranks
 from shardwise.kernels.local_shards import LocalTable
-from shardwise.kernels.sharder import ShardedModel, agree
+from shardwise.kernels.mesh import release_cached_memory
 from shardwise.kernels.split_tensor import LocalShard
-from shardwise.runtime.agreement import run_or_fail_on_all_ranks
-from shardwise.runtime.device import release_cached_memory
-from shardwise.training.lazy_allocation import Unfilled, release_garbage
-from shardwise.training.migrate import TableMove, migrate
-from shardwise.training.progress import read_progress, write_progress
+from shardwise.training.shard import ShardedModel, agree
+from shardwise.training.state.lazy_allocation import Unfilled, release_garbage
+from shardwise.training.state.migrate import TableMove, migrate
+from shardwise.training.state.progress import read_progress, write_progress
 
 
 def reshard(sharded: nn.Module, plan: Plan) -> nn.Module:

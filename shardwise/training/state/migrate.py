@@ -17,10 +17,10 @@ import torch.distributed as dist
 
 from shardwise.common.units import KIB
 from shardwise.core.shard import Shard
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.kernels.local_shards import LocalTable, blend, by_row
 from shardwise.kernels.split_tensor import LocalShard
-from shardwise.runtime.agreement import all_gather_objects
-from shardwise.training import lazy_allocation, transfer
+from shardwise.training.state import lazy_allocation, transfer
 
 #: A part moves in runs of rows of about this size or more. Assumed: worth a message of their own.
 RUN_BYTES = 256 * KIB

@@ -19,9 +19,9 @@ from torch import nn
 
 from shardwise.common.errors import InputError
 from shardwise.common.units import MIB
-from shardwise.runtime.agreement import all_gather_objects
+from shardwise.formats.optimizer_marks import in_backward_optimizers
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.runtime.private.backward import remove_in_backward_hooks
-from shardwise.runtime.private.parameters import in_backward_optimizers
 
 #: Published (DDP): a small first bucket starts the traffic early.
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = MIB, 25 * MIB

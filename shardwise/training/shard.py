@@ -17,6 +17,7 @@ from shardwise.common.errors import InputError, some, suggest
 from shardwise.core.plan import Plan
 from shardwise.estimators.costing import refresh
 from shardwise.formats.modules import find_collections
+from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.kernels.building import build_collection
 from shardwise.kernels.collection import ShardedCollection
 from shardwise.kernels.collection_kinds import require_runnable, sharded_class, wrapped
@@ -27,18 +28,17 @@ from shardwise.kernels.config import (
     read_collection_configs,
     tables_path,
 )
-from shardwise.kernels.dense import materialize
-from shardwise.kernels.initial_weights import NoDraws, shared_seed
 from shardwise.kernels.local_shards import plain_key
+from shardwise.kernels.logs import silence_upstream_logs
 from shardwise.kernels.outputs import ordinary_tensors
 from shardwise.kernels.site import Site, find_site
-from shardwise.kernels.table_optimizer import option_names
+from shardwise.kernels.tables.initial_weights import NoDraws, shared_seed
+from shardwise.kernels.torch_private import own_children
 from shardwise.kernels.torchrec_sharders import read_sharders
-from shardwise.kernels.updates import Updates
-from shardwise.runtime.agreement import all_gather_objects, run_or_fail_on_all_ranks
-from shardwise.runtime.logs import silence_upstream_logs
 from shardwise.runtime.private import model_parallel
-from shardwise.runtime.private.torch_names import own_children
+from shardwise.training.dense import materialize
+from shardwise.training.optim.options import option_names
+from shardwise.training.optim.updates import Updates
 
 
 def shard(
@@ -145,7 +145,7 @@ class ShardedModel(DistributedModelParallel):
         compile: bool,
         data_parallel_wrapper: DataParallelWrapper | None,
     ) -> None:
-        self.site, self.updates = site, Updates(site.group, site.device)
+        self.mesh, self.updates = site, Updates(site.group, site.device)
         found = {tables_path(each): each for each in find_collections(module)}
         originals = {path: each.module for path, each in found.items()}
         on_meta = any(p.is_meta for each in originals.values() for p in each.state_dict().values())
@@ -235,7 +235,7 @@ class ShardedModel(DistributedModelParallel):
                 "the tables hold gradients that no update has used, which a move would lose. "
                 "Finish the step first, or drop them with zero_grad()."
             )
-        plan = _checked(plan, self.collection_configs, self.site)
+        plan = _checked(plan, self.collection_configs, self.mesh)
         for path, collection in self.collections.items():
             if not collection.movable and self.changes(path, plan):
                 raise InputError(
@@ -256,7 +256,7 @@ class ShardedModel(DistributedModelParallel):
 
     def build(self, path: str, plan: Plan) -> ShardedCollection:
         """Return the collection at `path` under `plan`, neither initialised nor installed."""
-        built = self._built(self.collection_configs[path], plan, self.site, path)
+        built = self._built(self.collection_configs[path], plan, self.mesh, path)
         return built.train(self.collections[path].training)
 
     def _built(self, *arguments: Any) -> ShardedCollection:

@@ -19,12 +19,12 @@ from shardwise.common.errors import InputError, some
 from shardwise.common.files import PathLike
 from shardwise.core.shard import HERE, Shard
 from shardwise.kernels import local_shards
+from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.kernels.local_shards import Blend, LocalTable
 from shardwise.kernels.split_tensor import LocalShard, SplitTensor, split_tensor
-from shardwise.runtime.agreement import all_gather_objects, run_or_fail_on_all_ranks
-from shardwise.training import state_dicts, store
-from shardwise.training.progress import Progress, read_progress, write_progress
-from shardwise.training.train_state import (
+from shardwise.training.state import state_dicts, store
+from shardwise.training.state.progress import Progress, read_progress, write_progress
+from shardwise.training.state.train_state import (
     Dense,
     TrainState,
     hand_over_learning_rates,

@@ -19,8 +19,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 from shardwise.common.errors import InputError, suggest
 from shardwise.core.table import Optimizer
-from shardwise.runtime import row_optimizers
-from shardwise.runtime.optimizers import OPTIMIZER_CLASSES
+from shardwise.training.optim import row_optimizers
+from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
 #: Published: FBGEMM's default.
 DEFAULT_LR = 0.01

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from shardwise.common.units import MIB
 from shardwise.core.shard import Shard
+from shardwise.kernels.agreement import all_gather_objects, wait_for_slow_ranks
+from shardwise.kernels.mesh import rank_device
 from shardwise.kernels.split_tensor import SplitTensor
-from shardwise.runtime.agreement import all_gather_objects, wait_for_slow_ranks
-from shardwise.runtime.device import rank_device
 
 #: What a rank has in flight at once. Assumed: long enough to hide a message's latency.
 MESSAGE_BYTES = 8 * MIB

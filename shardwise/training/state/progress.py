@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardwise.kernels.agreement import all_gather_objects
 from shardwise.kernels.local_shards import LocalTable, param_group
-from shardwise.runtime.agreement import all_gather_objects
 
 
 class Progress(NamedTuple):

@@ -32,12 +32,12 @@ from shardwise.common.files import write_text
 from shardwise.common.schema import Record
 from shardwise.common.units import MIB
 from shardwise.core.shard import HERE, Shard
-from shardwise.kernels.split_tensor import SplitTensor
-from shardwise.runtime.agreement import (
+from shardwise.kernels.agreement import (
     all_gather_objects,
     run_or_fail_on_all_ranks,
     wait_for_slow_ranks,
 )
+from shardwise.kernels.split_tensor import SplitTensor
 
 FORMAT_VERSION = 1
 #: Tensors are stored in slabs, since a reader loads each stored part whole. Assumed.

@@ -7,8 +7,8 @@ from torch import nn
 from torchrec.distributed.types import ShardedModule
 
 from shardwise.common.errors import ShardwiseWarning, some
-from shardwise.runtime.private.parameters import declared_optimizers
-from shardwise.runtime.private.torch_names import (
+from shardwise.formats.optimizer_marks import declared_optimizers
+from shardwise.kernels.torch_private import (
     apply_optimizer_in_backward,
     initializer_of,
     move_own_tensors,

@@ -1,0 +1,1 @@
+"""What a rank holds of the tables. A lookup and an update are two calls."""

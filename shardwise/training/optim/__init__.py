@@ -1,0 +1,1 @@
+"""When and how tables and dense layers update: options, the step, clipping and scaling."""

@@ -1,0 +1,1 @@
+"""State dicts, checkpoints and resharding."""
