@@ -54,6 +54,9 @@ class Model(Constrained):
     #: Batches whose ids are on the device at once, if more than `pipeline` holds. It bears on
     #: memory alone.
     pipeline_depth: int = Field(default=1, ge=1, le=8)
+    #: Backward passes before each step of the optimizer. Tables hold the gradients of all of them,
+    #: so it bears on memory alone.
+    accumulation_steps: int = Field(default=1, ge=1, le=4096)
     #: Holds for every table, together with the table's own.
     constraint: Constraint = UNCONSTRAINED
 
@@ -163,5 +166,10 @@ class Model(Constrained):
             notes.append(
                 f"A pooling factor of 1 is assumed for {some(unknown, 3)}. "
                 "Give pooling_factor, or measure it with `shardwise profile`."
+            )
+        if self.pipeline == "lookahead" and not (self.has_dense_time or self.inference):
+            notes.append(
+                "No dense time is given, so lookahead is taken to have nothing to hide behind. "
+                "Give dense_ms or dense_flops."
             )
         return notes

@@ -44,6 +44,8 @@ _FIXED_NS = {
     # Assumed: dedup starts four collectives and some 40 small kernels, and waits for the device.
     "dedup_extra_ns": 230_000.0,
     "dedup_shard_ns": 0.0,
+    "per_host_extra_ns": 230_000.0,
+    "lookahead_extra_ns": 230_000.0,
 }
 
 
@@ -109,6 +111,11 @@ def _step_defaults(memory_gb_s: float, cache_gb_s: float, constants: Constants) 
         "expand_id_ns": (_ID_BYTES + _SORT_BYTES / 2) / cache_gb_s,
         "expand_byte_ns": reorder_ns / 2,
         "sum_byte_ns": reorder_ns,
+        # Assumed: an owner searches each request in the two batches beside it, and a rank puts the
+        # two parts of its rows together. NCCL's kernels read and write what they carry once.
+        "lookahead_row_ns": 2 * _SORT_BYTES / cache_gb_s,
+        "lookahead_byte_ns": copy_ns,
+        "hidden_byte_ns": copy_ns,
     }
 
 

@@ -4,7 +4,8 @@ A step passes through a few *moments*, at each of which other buffers are alive:
 are looked up and sent, gradients return, and rows are updated. A table's peak is its largest
 moment. The solver adds tables up, so that peak is split in two: what every rank pays for the table,
 and what a rank pays on top for holding one of its shards. The sum over tables is never below the
-rank's true peak, and equals it when all tables peak at the same moment.
+rank's true peak, and equals it when all tables peak at the same moment. So it also covers the
+gradients that all tables hold together until the optimizer steps.
 
 The counts are read from TorchRec 1.8, FBGEMM 1.8 and gloo. `benchmarks/peak_memory.py` checks them.
 """
@@ -31,6 +32,7 @@ _CPU_SORT_BYTES, _DEVICE_SORT_BYTES = 40, 48
 _MAP_BYTES = 400
 #: Published (TorchRec): prefetching rows into a cache takes this many copies of their ids.
 _PREFETCH_ID_COPIES = 7
+_BATCHES_AHEAD = {"none": 0, "sparse_dist": 1, "prefetch": 1, "lookahead": 2}
 
 
 class _Moment(NamedTuple):
@@ -46,12 +48,15 @@ class _Moment(NamedTuple):
 class Buffers:
     """Estimates the buffers of one model's tables on one kind of device."""
 
-    def __init__(self, model: Model, kind: DeviceKind) -> None:
+    def __init__(self, model: Model, kind: DeviceKind, holds_gradients: bool) -> None:
+        """`holds_gradients` says whether tables wait for the optimizer's step to be updated."""
         self._model, self._on_cpu = model, kind is DeviceKind.CPU
         self._train = not model.inference
+        #: How many earlier backward passes' gradients an owner holds during the last of a step.
+        self._held = (model.accumulation_steps - 1) * (holds_gradients and self._train)
         #: How many later batches' ids have been exchanged while this batch trains.
-        self._ahead = max(model.pipeline_depth - 1, model.pipeline != "none")
-        #: TorchRec's pipelines have also copied the batch after those to the device.
+        self._ahead = max(model.pipeline_depth - 1, _BATCHES_AHEAD[model.pipeline])
+        #: A pipeline has also copied the batch after those to the device.
         self._batches = 1 + self._ahead + (model.pipeline != "none")
         self._known: dict[tuple[Sharding, bool, bool], list[_Moment]] = {}
 
@@ -96,7 +101,8 @@ class Buffers:
         copies = 1 + self._ahead
         if layout.cache_fraction and self._model.pipeline == "prefetch":
             copies += _PREFETCH_ID_COPIES
-        return _HEADROOM * (peak + offsets + ids * copies)
+        held = self._held * (outputs + ids + offsets)
+        return _HEADROOM * (peak + offsets + ids * copies + held)
 
     def _output_bytes(self, table: Table) -> float:
         """Return the size of a table's output for one rank's batch."""

@@ -19,8 +19,6 @@ class Extra(NamedTuple):
 
     lookup_ns: Amount = 0.0
     update_ns: Amount = 0.0
-    #: Bytes that travel back beside the shard's outputs.
-    returned_bytes: Amount = 0.0
     #: Device memory, whichever kernel holds the table.
     held_bytes: Amount = 0
 
@@ -35,7 +33,6 @@ def extra_work(work: Work, lookup_ns: Amount, kernels: Kernels, c: Coefficients)
         search = Work(traffic, Kernel.FUSED, None, entry // FLOAT_BYTES, entry, 0)
         extra = Extra(
             lookup_ns=price_ns(kernels.terms(search)[0], c),
-            returned_bytes=traffic.ids * (ID_BYTES * table.returns_ids),
             held_bytes=traffic.rows * entry + traffic.ids * (ID_BYTES + table.remap_id_bytes),
         )
     if facts.learns_weights:

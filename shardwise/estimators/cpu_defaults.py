@@ -103,4 +103,9 @@ MEASURED: dict[str, float] = {
     "expand_byte_ns": 0.05,
     "expand_output_byte_ns": 0.15,
     "sum_byte_ns": 0.05,
+    "per_host_extra_ns": 2_000_000.0,
+    "lookahead_extra_ns": 2_000_000.0,
+    "lookahead_row_ns": 60.0,
+    "lookahead_byte_ns": 0.2,
+    "hidden_byte_ns": 0.6,
 }

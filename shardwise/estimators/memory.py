@@ -72,9 +72,14 @@ def _gradient_bytes(work: Work, on_cpu: bool) -> int:
     return (1 + temporaries + (work.row_bytes < in_fp32)) * in_fp32
 
 
-def batch_bytes(table: Table, ids: Amount, bags: float) -> Amount:
-    """Return the bytes of ids, their weights and their bags' lengths, as they travel."""
-    return ids * (ID_BYTES + FLOAT_BYTES * table.weighted) + bags * LENGTH_BYTES
+def batch_bytes(table: Table, ids: Amount, bags: Amount, id_bytes: int = ID_BYTES) -> Amount:
+    """Return the bytes of ids, their weights and their bags' lengths."""
+    return ids * (id_bytes + FLOAT_BYTES * table.weighted) + bags * LENGTH_BYTES
+
+
+def wire_id_bytes(rows: Amount) -> Amount:
+    """Return the size in which `shard` sends an id of a table with so many rows."""
+    return 4 + 4 * (rows > 2**31)
 
 
 def dense_items(model: Model, cluster: Cluster) -> dict[str, int]:

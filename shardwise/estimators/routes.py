@@ -1,4 +1,4 @@
-"""The collectives that TorchRec runs for each sharding type."""
+"""The collectives that each sharding type runs, and those of distinct rows."""
 
 from typing import NamedTuple
 
@@ -58,13 +58,12 @@ class Volumes(NamedTuple):
         """
         share, batch_size = len(model.tables) ** -0.5, model.batch_size
         ids = batch_size * sum(table.ids_per_sample for table in model.tables)
-        wire_bytes = FLOAT_BYTES if model.wire_dtype == "fp32" else FLOAT_BYTES / 2
         # Replicating pays for the tables that are smaller than their outputs.
         small = sum(t.rows * t.dim for t in model.tables if t.rows <= batch_size * t.bags)
         replicas = small or min(table.rows * table.dim for table in model.tables)
         return Volumes(
             share * ids * ID_BYTES,
-            share * output_values(model) * wire_bytes,
+            share * output_values(model) * FLOAT_BYTES * wire_share(model),
             replicas * FLOAT_BYTES,
         )
 
@@ -85,7 +84,7 @@ class Routes:
             part_bytes = self._volumes.replicas / self._cluster.world_size
             summed = self._leg("all_reduce", hosts, local, part_bytes)
             return Route(all_reduce=summed) if self._train else Route()
-        route = self._direct("all_to_all", _ID_COLLECTIVES)
+        route = self._direct("all_to_all", _ID_COLLECTIVES, hosts, local)
         if not (pooled and sharding.splits_rows):
             return route
         gradients = self._partial_sums("all_gather", sharding) if self._train else Leg()
@@ -93,16 +92,22 @@ class Routes:
 
     def dedup(self) -> Route:
         """Return the route of distinct rows, which go straight to and from their owners."""
-        return self._direct(POINT_TO_POINT, _DEDUP_ID_COLLECTIVES)
+        hosts, local = self._cluster.hosts, self._cluster.ranks_per_host
+        return self._direct(POINT_TO_POINT, _DEDUP_ID_COLLECTIVES, hosts, local)
 
-    def _direct(self, name: str, id_collectives: int) -> Route:
-        cluster = self._cluster
+    def per_host(self) -> tuple[Route, Route]:
+        """Return the two hops of rows that go once to each host: inside it, and between hosts."""
+        hosts, local = self._cluster.hosts, self._cluster.ranks_per_host
+        inside = self._direct(POINT_TO_POINT, _DEDUP_ID_COLLECTIVES, 1, local)
+        return inside, self._direct(POINT_TO_POINT, _DEDUP_ID_COLLECTIVES, hosts, 1)
+
+    def _direct(self, name: str, id_collectives: int, hosts: int, local: int) -> Route:
         ids, outputs = (
-            self._leg(name, cluster.hosts, cluster.ranks_per_host, volume / cluster.world_size)
+            self._leg(name, hosts, local, volume / (hosts * local))
             for volume in (self._volumes.ids, self._volumes.outputs)
         )
         # All of the ids' collectives but that of their values are small.
-        small_ns = self._leg(name, cluster.hosts, cluster.ranks_per_host, 0.0).latency_ns
+        small_ns = self._leg(name, hosts, local, 0.0).latency_ns
         ids = ids._replace(latency_ns=ids.latency_ns + (id_collectives - 1) * small_ns)
         return Route(ids, outputs, outputs if self._train else Leg())
 
@@ -128,3 +133,8 @@ class Routes:
 def id_latency_ns(route: Route, weighted: bool) -> float:
     """Return the latency of a route's exchange of ids, with their weights if they have any."""
     return route.ids.latency_ns * (1 + weighted / _ID_COLLECTIVES)
+
+
+def wire_share(model: Model) -> float:
+    """Return the size of a vector on the wire, as a share of its size in FP32."""
+    return 1.0 if model.wire_dtype == "fp32" else 0.5

@@ -6,7 +6,8 @@ same graph gives the reports their timeline.
 
 The order is read from TorchRec 1.8's train pipelines, DDP and FSDP2. They share one process group,
 whose collectives run in the order of their launch: outputs, the next batch's ids, the dense
-gradients that are ready early, the tables' gradients, and the last dense gradients.
+gradients that are ready early, the tables' gradients, and the last dense gradients. Under
+lookahead, the last batch's held gradients and the next batch's rows follow the outputs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,15 @@ ID_TRANSFER, PREFETCH = "id_transfer", "prefetch"
 #: Measured on two hosts of one core: gloo moves ids only while it gets the core, which the backward
 #: pass keeps busy. About this share of their time on the network can be hidden.
 ID_TRANSFER_SHARE = 0.5
+#: Under lookahead: the time on the link of the next batch's rows that this step leaves alone, and
+#: of the last batch's gradients that this step does not need.
+ROWS_AHEAD, GRADIENTS_BEHIND = "rows_ahead", "gradients_behind"
+#: Where the time of each of those phases goes in a step that does not have it.
+_EXPOSED_IN = {
+    ID_TRANSFER: "id_exchange",
+    ROWS_AHEAD: "output_exchange",
+    GRADIENTS_BEHIND: "gradient_exchange",
+}
 DENSE_FORWARD, DENSE_BACKWARD = "dense_forward", "dense_backward"
 
 #: Assumed: a CPU rank's transfers leave its core free only on a network at least this many times
@@ -76,12 +86,24 @@ class StepGraph:
             self.phases += (ID_TRANSFER,)
         elif model.pipeline == "prefetch" and not self._on_cpu:
             self.phases += (PREFETCH,)
+        if model.pipeline == "lookahead" and self._overlaps and not model.inference:
+            self.phases += (ROWS_AHEAD, GRADIENTS_BEHIND)
+        #: For each sort of time that a table takes: the phases that it falls in, and their shares.
+        self.phase_shares = {name: self._shares(name) for name in (*self.phases, *_EXPOSED_IN)}
         self.dense = dense_times(model, cluster, c) if model.plans_whole_step else DenseTimes()
         if model.plans_whole_step:
             self._add_whole_step()
         else:
             for phase in PHASES:
                 self._add(phase, len(self.tasks) - 1 if self.tasks else None)
+
+    def _shares(self, name: str) -> list[tuple[int, float]]:
+        index = self.phases.index
+        if name not in self.phases:
+            return [(index(_EXPOSED_IN[name]), 1.0)]
+        if name == ID_TRANSFER and self._model.pipeline != "lookahead":
+            return [(index(name), ID_TRANSFER_SHARE), (index(PHASES[0]), 1 - ID_TRANSFER_SHARE)]
+        return [(index(name), 1.0)]
 
     def _add(
         self, name: str, *after: int | None, ms: float | None = None, on_link: bool = False
@@ -107,6 +129,8 @@ class StepGraph:
         top = add(DENSE_FORWARD, outputs, bottom, ms=dense.forward_ms * rest)
         link = add("dense_all_gather", outputs, ms=dense.gather_ms, on_link=True)
         forward = top, link
+        if ROWS_AHEAD in self.phases:
+            link = add(ROWS_AHEAD, add(GRADIENTS_BEHIND, link, on_link=True), on_link=True)
         if piped:
             name = ID_TRANSFER if self._on_cpu else "id_exchange"
             if model.has_dense_time and not model.inference:
@@ -174,9 +198,10 @@ class StepGraph:
         return [Span(*row) for row in zip(names, starts, lengths, exposed, strict=True) if row[2]]
 
     def _is_ahead(self, task: Task) -> bool:
-        """Tell whether a task prepares the next batch, beside this one's work."""
-        on_side_stream = self._model.pipeline != "none" and not self._on_cpu
-        return task.name in (ID_TRANSFER, PREFETCH) or (task.name == PHASES[0] and on_side_stream)
+        """Tell whether a task serves another batch, beside this one's work."""
+        if task.name == PHASES[0]:
+            return self._model.pipeline != "none" and not self._on_cpu
+        return task.name in (ID_TRANSFER, PREFETCH, ROWS_AHEAD, GRADIENTS_BEHIND)
 
 
 def _waits_for_network(cluster: Cluster, c: Coefficients) -> bool:

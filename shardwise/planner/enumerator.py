@@ -4,6 +4,7 @@ A rule never adds a column split. It only removes some, so a bound that holds wi
 holds with it.
 """
 
+import itertools
 from collections.abc import Collection, Hashable, Iterator
 
 from shardwise.core import rules
@@ -58,11 +59,11 @@ def layouts(
         also: Sharding types to propose even though another type does the same job.
     """
     constraint = model.constraint_of(table)
-    if not dedup and constraint.dedup is None:
+    if not (dedup or _forces_dedup(constraint)):
         constraint = constraint.replace(dedup=False)
 
     def legal(offloaded: bool) -> list[Layout]:
-        found = candidates(table, cluster, constraint, offloaded, every_count, also)
+        found = candidates(table, model, cluster, constraint, offloaded, every_count, also)
         return [
             layout for layout in found if not refusal(table, layout, model, cluster, constraint)
         ]
@@ -75,7 +76,7 @@ def obstacles(table: Table, model: Model, cluster: Cluster) -> list[str]:
     """Return the reasons that leave a table no legal layout, or nothing if it has one."""
     constraint, reasons = model.constraint_of(table), list[str]()
     for offloaded in (False, True):
-        for layout in candidates(table, cluster, constraint, offloaded):
+        for layout in candidates(table, model, cluster, constraint, offloaded):
             reason = refusal(table, layout, model, cluster, constraint)
             if not reason:
                 return []
@@ -106,6 +107,7 @@ def rank_groups(ranks: tuple[int, ...] | None, span: int, cluster: Cluster) -> r
 
 def candidates(
     table: Table,
+    model: Model,
     cluster: Cluster,
     constraint: Constraint,
     offloaded: bool,
@@ -115,9 +117,10 @@ def candidates(
     """Yield a table's resident layouts or its offloaded ones, legal or not. See `layouts`."""
     fractions = (constraint.cache_fraction,) if constraint.cache_fraction else CACHE_FRACTIONS
     allowed = rules.allowed_shardings(table, constraint)
-    for dedup in (False, True) if constraint.dedup is None else (constraint.dedup,):
+    for flags in _travels(model, cluster, constraint):
+        dedup = flags[0]
         for sharding in shardings(table, cluster, constraint, also):
-            if dedup and not (constraint.dedup or rules.can_dedup(sharding)):
+            if dedup and not (_forces_dedup(constraint) or rules.can_dedup(sharding)):
                 continue
             for widths in _column_splits(table, sharding, cluster, every_count, dedup):
                 # Under dedup, tables share their exchanges whatever their sharding types are.
@@ -125,13 +128,33 @@ def candidates(
                 if dedup and whole and Sharding.TABLE_WISE in allowed:
                     continue
                 if not offloaded:
-                    yield Layout(
-                        sharding, rules.resident_kernel(table, sharding), widths, None, dedup
-                    )
+                    kernel = rules.resident_kernel(table, sharding)
+                    yield Layout(sharding, kernel, widths, None, *flags)
                 elif sharding is not Sharding.DATA_PARALLEL:
-                    yield Layout(sharding, Kernel.FUSED_UVM, widths, None, dedup)
+                    yield Layout(sharding, Kernel.FUSED_UVM, widths, None, *flags)
                     for fraction in fractions:
-                        yield Layout(sharding, Kernel.FUSED_UVM_CACHING, widths, fraction, dedup)
+                        yield Layout(sharding, Kernel.FUSED_UVM_CACHING, widths, fraction, *flags)
+
+
+def _forces_dedup(constraint: Constraint) -> bool:
+    return bool(constraint.dedup or constraint.lookahead or constraint.per_host)
+
+
+def _travels(model: Model, cluster: Cluster, rule: Constraint) -> list[tuple[bool, bool, bool]]:
+    """Return the values of `dedup`, `lookahead` and `per_host` to propose.
+
+    The last two are proposed where they can take effect, or where a rule asks for them.
+    """
+
+    def values(ruled: bool | None, possible: bool) -> tuple[bool, ...]:
+        return (False, True)[: 1 + possible] if ruled is None else (ruled,)
+
+    plain = [] if _forces_dedup(rule) else [(False, False, False)]
+    if plain and rule.dedup is False:
+        return plain
+    lookahead = values(rule.lookahead, model.pipeline == "lookahead" and not model.inference)
+    per_host = values(rule.per_host, rules.can_share_per_host(cluster))
+    return [*plain, *itertools.product([True], lookahead, per_host)]
 
 
 def shardings(

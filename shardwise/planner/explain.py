@@ -54,7 +54,7 @@ def alternatives(plan: Plan, table_name: str) -> list[Alternative]:
     )
     constraint, refused = model.constraint_of(table), set()
     for offloaded in (False, True):
-        for layout in enumerator.candidates(table, cluster, UNCONSTRAINED, offloaded):
+        for layout in enumerator.candidates(table, model, cluster, UNCONSTRAINED, offloaded):
             reason = enumerator.refusal(table, layout, model, cluster, constraint)
             # One example of each reason is enough, and for offloading one in all.
             if reason and (key := (offloaded or layout.sharding, reason)) not in refused:

@@ -10,6 +10,7 @@ A load has these rows: milliseconds in each phase, then device bytes, then host 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class OptionBuilder:
         """Return the options of tables that have one shape and one rule for their ranks."""
         families: dict[Any, list[Layout]] = defaultdict(list)
         for each in layouts:
-            families[each.sharding, each.kernel, each.cache_fraction, each.dedup].append(each)
+            families[replace(each, widths=())].append(each)
         return joined([self._cost_family(tables, classes, x, barred) for x in families.values()])
 
     def _cost_family(
@@ -130,6 +131,7 @@ class OptionBuilder:
         shards, weights = counts.sum(axis=1), PARAMETERS.complexity
         inexact = np.array([rules.changes_arithmetic(table, x, self._model) for x in layouts])
         complexity = shards - 1.0 + weights.inexact * inexact + weights.dedup * first.dedup
+        complexity += weights.dedup * (first.lookahead + first.per_host)
         complexity += weights.not_table_wise * (first.sharding is not Sharding.TABLE_WISE)
         complexity += weights.offloaded * first.kernel.offloads
         empty = rules.has_empty_shard(table, first.sharding, self._cluster)
