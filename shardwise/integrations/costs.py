@@ -40,7 +40,7 @@ class StockCosts(Estimator):
                 cluster says.
             cache_widths: For some tables, the width to which their cached rows are padded.
         """
-        super().__init__(model, cluster)
+        super().__init__(model, cluster, stock=True)
         self._deduplicated, self._cache_widths = deduplicated, cache_widths
         self.host_pool_ranks = ranks_per_host
 

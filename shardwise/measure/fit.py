@@ -1,6 +1,6 @@
 """A device's coefficients from timed cases, and their error on the cases that were left out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 #: The coefficients that one sort of case gave, and their error on the cases left out.
 Fit = tuple[dict[str, float], Errors]
+#: Collectives, each with its measured milliseconds.
+Timed = Sequence[tuple[CollectiveCase, float]]
 
 #: One pair of cases in this many is left out of the fit. Plans of one model come in pairs.
 _HELD_OUT_EVERY = 4
@@ -50,7 +52,7 @@ def fitted_device(setup: "CalibrationSetup", samples: "Samples") -> Device:
     found, errors["kernels"] = _fit_kernels(cluster, samples)
     note = "Measured: the coefficients under `calibration`, which replace what they bear on."
     if samples.collectives:
-        links, errors["collectives"] = _fit_collectives(cluster, samples.collectives)
+        links, errors["collectives"] = _fit_collectives(cluster, *_split(samples.collectives))
         found |= links
         if cluster.hosts > cluster.domain_hosts:
             device = device.with_network(_network_gb_s(cluster, samples.collectives))
@@ -71,6 +73,39 @@ def fitted_device(setup: "CalibrationSetup", samples: "Samples") -> Device:
     return device.replace(calibration=calibration, ranks_per_host=local, source=source)
 
 
+def fitted_links(cluster: Cluster, used: Timed, held_out: Timed, backend: str) -> Cluster:
+    """Return `cluster` with coefficients for its collectives that are fitted to the times `used`.
+
+    A device that is calibrated already keeps its other coefficients, and its recorded errors.
+    """
+    if cluster.hosts > cluster.domain_hosts:
+        gb_s = _network_gb_s(cluster, used)
+        cluster = _with_devices(cluster, lambda device: device.with_network(gb_s))
+    found, errors = _fit_collectives(cluster, used, held_out)
+    alone = Calibration(
+        backend=f"{backend}'s collectives alone",
+        hardware=f"this job's {cluster.world_size} ranks",
+        coefficients={},
+        median_error=round(errors.median, 3),
+        errors={"collectives": (round(errors.median, 3), round(errors.p90, 3))},
+        cases={"collectives": len(used) + len(held_out)},
+    )
+
+    def with_links(device: Device) -> Device:
+        known = device.calibration or alone
+        links = migrations.coefficients_to_store(
+            found, coefficients(device, cluster.ranks_per_host)
+        )
+        return device.replace(calibration=known.replace(coefficients=known.coefficients | links))
+
+    return _with_devices(cluster, with_links)
+
+
+def _with_devices(cluster: Cluster, change: Callable[[Device], Device]) -> Cluster:
+    groups = (group.replace(device=change(group.device)) for group in cluster.groups)
+    return cluster.replace(groups=tuple(groups))
+
+
 def _fit_kernels(cluster: Cluster, samples: "Samples") -> Fit:
     device, local = cluster.devices[0], cluster.ranks_per_host
     prior = coefficients(device, local)
@@ -81,7 +116,7 @@ def _fit_kernels(cluster: Cluster, samples: "Samples") -> Fit:
     return found, Errors.of(predicted, [sum(ms) for _, ms in held])
 
 
-def _fit_collectives(cluster: Cluster, timed: Sequence[tuple[CollectiveCase, float]]) -> Fit:
+def _fit_collectives(cluster: Cluster, used: Timed, held: Timed) -> Fit:
     def predict_ns(case: CollectiveCase, c: Coefficients) -> float:
         one = collective(case.name, c, case.hosts, case.local, cluster.domain_hosts)
         return one.ms(case.part_bytes) * 1e6
@@ -89,7 +124,6 @@ def _fit_collectives(cluster: Cluster, timed: Sequence[tuple[CollectiveCase, flo
     prior = coefficients(cluster.devices[0], cluster.ranks_per_host)
     # A default of 0 marks a term that this kind of link does not have.
     names = [name for name in _COLLECTIVE_COEFFICIENTS if prior[name]]
-    used, held = _split(timed)
     found: dict[str, float] = {}
     for _ in range(_COLLECTIVE_ROUNDS):
         c = prior | found
@@ -99,7 +133,7 @@ def _fit_collectives(cluster: Cluster, timed: Sequence[tuple[CollectiveCase, flo
     return found, Errors.of(predicted, [ms for _, ms in held])
 
 
-def _network_gb_s(cluster: Cluster, timed: Sequence[tuple[CollectiveCase, float]]) -> float:
+def _network_gb_s(cluster: Cluster, timed: Timed) -> float:
     """Return the best rate at which any collective's largest message crossed the network."""
     c, rates = coefficients(cluster.devices[0], cluster.ranks_per_host), {}
     for case, ms in sorted(timed, key=lambda pair: pair[0].part_bytes):

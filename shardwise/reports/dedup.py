@@ -33,7 +33,7 @@ def profile_hint(model: Model) -> list[str]:
 def without_dedup(plan: Plan, only: str | None = None) -> Plan:
     """Return the plan's shards on the same ranks, with dedup off for all tables or `only` one."""
     placements = [
-        replace(each, layout=replace(each.layout, dedup=False))
+        replace(each, layout=replace(each.layout, dedup=False, lookahead=False, per_host=False))
         if only in (None, each.name)
         else each
         for each in plan.tables

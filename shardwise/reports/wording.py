@@ -129,7 +129,8 @@ def describe_layout(layout: Layout) -> str:
         text += f", {layout.kernel}"
     if layout.cache_fraction:
         text += f" {layout.cache_fraction * 100:.3g}%"
-    return text + ", dedup" * layout.dedup
+    flags = ", lookahead" * layout.lookahead + ", per host" * layout.per_host
+    return text + ", dedup" * layout.dedup + flags
 
 
 def describe_placement(placement: Placement) -> str:

@@ -1,6 +1,7 @@
 """Costing in bulk gives what costing one table at a time does."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ AMOUNTS = [
     [
         ("h100", {"dim": 44}, {"optimizer": "rowwise_adagrad", "pipeline": "prefetch"}),
         ("h100", {"dim": 23, "pooling": "mean"}, {"optimizer": "adam", "wire_dtype": "bf16"}),
-        ("h100", {"dim": 24, "pooling": "none", "dtype": "fp16"}, {"optimizer": "sgd"}),
+        ("h100", {"dim": 24, "pooling": "none", "dtype": "fp16"}, {"pipeline": "lookahead"}),
         ("h100", {"dim": 32, "dtype": "int4"}, {"inference": True}),
         ("h100", {"dim": 16, "collection": "managed_collision"}, {"optimizer": "sgd"}),
         ("mtia-300", {"dim": 40, "weighted": True}, {"optimizer": "adagrad"}),
@@ -39,7 +40,7 @@ def test_bulk_costs_equal_single_ones(device, shape, settings):
     costs, legal = Estimator(model, cluster), layouts(tables[0], model, cluster, every_count=True)
 
     def family(layout):
-        return layout.sharding, layout.kernel, layout.cache_fraction or 0, layout.dedup
+        return repr(replace(layout, widths=()))
 
     for _, members in itertools.groupby(sorted(legal, key=family), family):
         job = tables, list(members), cluster.devices[0]

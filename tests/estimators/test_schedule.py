@@ -113,7 +113,7 @@ def test_the_timeline_exposes_exactly_the_longest_path():
     rng, model = np.random.default_rng(0), costed().model
     for cluster, pipeline, dense_ms, sharding, inference in itertools.product(
         (HOSTS, CPU_HOST, CPU_HOSTS),
-        ("none", "sparse_dist", "prefetch"),
+        ("none", "sparse_dist", "prefetch", "lookahead"),
         (None, 1.0, 30.0),
         ("replicated", "fsdp"),
         (False, True),
