@@ -20,8 +20,9 @@ from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.formats.modules import find_tables
 from shardwise.formats.optimizer_marks import declare_optimizer_class
-from shardwise.formats.torchrec_plans.objects import placement_of
+from shardwise.formats.torchrec_plans.placing import exact_placements
 from shardwise.formats.torchrec_plans.settings import TorchRecSettings
+from shardwise.formats.torchrec_plans.structured import from_data
 from shardwise.integrations import estimator as adapter
 from shardwise.integrations.deadline import Deadline, OverdueError
 from shardwise.measure.synthetic import Tables
@@ -92,16 +93,10 @@ def stock_placements(
             storage_reservation=FixedPercentageStorageReservation(0.0),
             **planner_options,
         ).plan(module, sharders)
-    return [
-        placement_of(
-            table.name,
-            table.rows,
-            table.dim,
-            sharding_plan.plan[found[name].collection.path][name],
-            cluster.world_size,
-        )
-        for name, table in tables.items()
-    ]
+    theirs = from_data(sharding_plan, "TorchRec's plan")
+    assert theirs
+    placements = exact_placements(theirs, model.replace(tables=plain), cluster)
+    return [replace(each, name=tables[each.name].name) for each in placements]
 
 
 def _constraints(table: Table, model: Model) -> ParameterConstraints:

@@ -1,18 +1,15 @@
-"""Between Shardwise's placements and the `ShardingOption`s that callbacks and statistics take."""
+"""Shardwise's placements as the `ShardingOption`s that callbacks and statistics take."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torchrec.distributed.planner.enumerators import get_partition_by_type
 from torchrec.distributed.planner.types import Shard, ShardingOption
 from torchrec.distributed.types import CacheParams
 
-from shardwise.common.errors import InputError
-from shardwise.core.layout import Kernel, Placement
+from shardwise.core.layout import Kernel
 from shardwise.core.plan import Plan
-from shardwise.formats.torchrec_plans.objects import placement_of
 from shardwise.integrations.offers import PASSED_ON, pair_of
 from shardwise.integrations.tables import Costed
 
@@ -58,22 +55,3 @@ def _option(plan: Plan, each: Costed) -> ShardingOption:
             cache = replace(cache, prefetch_pipeline=True)
         option.cache_params = cache
     return option
-
-
-def placements_of(
-    sharding_plan: Any, costed: Iterable[Costed], world_size: int
-) -> list[Placement] | None:
-    """Return the tables' placements in a TorchRec plan, or None if one cannot be described."""
-    placements = []
-    for table, offer, _ in costed:
-        tables: Mapping[str, Any] = sharding_plan.plan.get(offer.path, {})
-        if offer.name not in tables:
-            return None
-        try:
-            found = placement_of(table.name, table.rows, table.dim, tables[offer.name], world_size)
-        except InputError:
-            return None
-        if len(found.layout.widths) == 1:
-            found = replace(found, layout=replace(found.layout, widths=(table.dim,)))
-        placements.append(found)
-    return placements

@@ -22,12 +22,13 @@ from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, Sha
 from shardwise.common.files import PathLike
 from shardwise.core.plan import Plan
 from shardwise.formats.device_file import load_device
+from shardwise.formats.torchrec_plans.objects import attach_job
 from shardwise.formats.torchrec_plans.settings import SettingsSource, TorchRecSettings
 from shardwise.integrations import delegate, notes
 from shardwise.integrations.errors import NoOptionError, NoPlannerPlanError
 from shardwise.integrations.lazy_enumerator import LazyEnumerator
 from shardwise.integrations.offers import Offer, enumerator_offers, pair_of, sharder_offers
-from shardwise.integrations.options import options_of, placements_of
+from shardwise.integrations.options import options_of
 from shardwise.integrations.private import enumerator_pipeline, set_best_plan
 from shardwise.integrations.search import Search, Settings
 from shardwise.integrations.tables import Costed, read_tables
@@ -196,6 +197,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         if plan and outcome.search:
             plan = outcome.search.as_run(plan)
             plan = self.last_plan = replace(plan, notes=(*plan.notes, *said))
+            attach_job(sharding_plan, plan)
             level = logging.INFO if self._verbose else logging.DEBUG
             proof = "" if plan.gap is None else f", within {plan.gap:.2%} of optimal"
             _log.log(level, "%r%s", plan, proof)
@@ -326,8 +328,8 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         # Programs with kernels of their own replace this function, so it is looked up now.
         sharding_plan = planners.to_sharding_plan(options, given["topology"])
         if outcome.search and (self._hooks or not plan):
-            placed = placements_of(sharding_plan, outcome.costed, given["topology"].world_size)
-            if not (plan and placed == list(plan.tables)):
+            placed = outcome.search.placements_in(sharding_plan)
+            if not (plan and placed == plan.tables):
                 plan = outcome.search.given(placed) if placed else None
         for stats in loggers:
             stats.log(

@@ -8,10 +8,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torchrec.distributed import embedding
 from torchrec.distributed.planner import utils
-
-from shardwise.runtime.private import wrappers
 
 _PIPELINES = {"train_sparse_dist": "sparse_dist", "train_prefetch_sparse_dist": "prefetch"}
 
@@ -27,14 +24,6 @@ def enumerator_pipeline(enumerator: Any) -> str | None:
         if pipeline := getattr(estimator, "_pipeline_type", None):
             return _PIPELINES.get(pipeline.value)
     return None
-
-
-def drops_repeated_ids(sharder: Any) -> bool:
-    """Tell whether a sharder's sequence tables use TorchRec's deduplication, by either switch."""
-    inner = wrappers.table_sharder(sharder)
-    if not isinstance(inner, embedding.EmbeddingCollectionSharder):
-        return False
-    return bool(wrappers.uses_index_dedup(inner) or embedding.get_ec_index_dedup())
 
 
 def set_best_plan(planner: Any, options: list[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.types import PlannerErrorType
+from torchrec.distributed.types import ShardingPlan
 
 from shardwise.common.errors import InputError, NoPlanError, some
 from shardwise.core.layout import Layout, Placement, Sharding
@@ -16,15 +17,17 @@ from shardwise.devices.device import Device
 from shardwise.estimators.cost import CostModel
 from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.memory import stored_bytes
+from shardwise.formats.torchrec_plans.objects import uses_index_dedup, wire_dtype
+from shardwise.formats.torchrec_plans.placing import exact_placements
 from shardwise.formats.torchrec_plans.settings import TorchRecSettings, deduplicated
+from shardwise.formats.torchrec_plans.structured import from_data
 from shardwise.integrations import notes
 from shardwise.integrations.costs import StockCosts, cache_padding, with_padding
 from shardwise.integrations.errors import NoPlannerPlanError
 from shardwise.integrations.estimator import Hints, TorchRecCosts
 from shardwise.integrations.layouts import Layouts
 from shardwise.integrations.offers import Offer
-from shardwise.integrations.private import drops_repeated_ids
-from shardwise.integrations.tables import Costed, wire_dtype
+from shardwise.integrations.tables import Costed
 from shardwise.integrations.topology import group_size, read_cluster
 from shardwise.planner.budget import Budget
 from shardwise.planner.imported import as_plan
@@ -78,7 +81,7 @@ class Search:
         self._deduplicated = {
             table.module
             for table, offer, _ in costed
-            if not table.pooled and (drops_repeated_ids(offer.sharder) if dedup is None else dedup)
+            if not table.pooled and (uses_index_dedup(offer.sharder) if dedup is None else dedup)
         }
         tiled = group_size(settings.topology) == self.cluster.ranks_per_host
         self._layouts = Layouts(costed, left, self.model, self.cluster, tiled)
@@ -119,6 +122,14 @@ class Search:
             plan = tight
         gain = notes.dedup_gain(plan, self._costs) if plan.cost_model == "shardwise" else []
         return self._noted(plan, gain)
+
+    def placements_in(self, sharding_plan: ShardingPlan) -> tuple[Placement, ...] | None:
+        """Return the tables' placements in TorchRec's plan, or None if one cannot be described."""
+        try:
+            found = from_data(sharding_plan, "the plan")
+            return found and exact_placements(found, self.model, self.cluster)
+        except InputError:
+            return None
 
     def given(self, placements: Sequence[Placement]) -> Plan:
         """Return the plan of placements that were made elsewhere, such as by a callback."""

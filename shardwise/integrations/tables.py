@@ -1,8 +1,8 @@
 """The tables that TorchRec's planner is asked about, read as Shardwise's, or left to TorchRec."""
 
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torchrec.distributed.planner import ParameterConstraints, Topology
@@ -15,6 +15,7 @@ from shardwise.core.layout import Kernel, Sharding, row_blocks
 from shardwise.core.table import Table
 from shardwise.devices.cluster import MAX_WORLD_SIZE
 from shardwise.formats.modules import ModuleTable
+from shardwise.formats.torchrec_plans.objects import named_optimizer
 from shardwise.integrations.offers import Offer, Pair
 
 _SHARDINGS, _KERNELS = frozenset(Sharding), frozenset(Kernel)
@@ -66,7 +67,9 @@ def _costed(offer: Offer, topology: Topology, batch_size: int) -> Costed:
         raise _NotCostedError("its collision map's buckets do not divide among the ranks")
     traffic = _traffic(found, given, batch_size) if offer.described else {}
     try:
-        table = Table.parse(found.facts() | _optimizer(offer) | traffic, dotted)
+        table = Table.parse(
+            found.facts() | named_optimizer(found, offer.fused_params) | traffic, dotted
+        )
         pairs = frozenset(pair for pair in offer.pairs if _has_costs(table, offer, *pair))
         if pairs:
             table = table.replace(constraint=_constraint(table, offer, pairs))
@@ -122,17 +125,6 @@ def stock_cut(offer: Offer, dim: int) -> tuple[int, ...]:
     return tuple(width for _, width in sizes)
 
 
-def _optimizer(offer: Offer) -> dict[str, Any]:
-    """Return the optimizer that a keyword names. The table's own come before its sharder's."""
-    own = offer.table and offer.table.optimizer
-    named = (own.kwargs if own else offer.fused_params).get("optimizer")
-    if named is None:
-        return {}
-    name = getattr(named, "value", named)
-    # Under FBGEMM's "none" the kernel keeps no state, as under SGD.
-    return {"optimizer": "sgd" if name == "none" else name}
-
-
 def _traffic(table: ModuleTable, given: ParameterConstraints, batch_size: int) -> dict[str, float]:
     factors = given.pooling_factors
     poolings = given.num_poolings or [1.0] * len(factors)
@@ -145,13 +137,3 @@ def _traffic(table: ModuleTable, given: ParameterConstraints, batch_size: int) -
     bags = [count * batch / batch_size for count, batch in zip(poolings, batches, strict=True)]
     mean = statistics.fmean(factors, bags if any(bags) else None)
     return {"pooling_factor": mean, "bags_per_sample": statistics.fmean(bags)}
-
-
-def wire_dtype(sharders: Iterable[Any]) -> Literal["fp32", "fp16", "bf16"]:
-    """Return the widest type that a codec sends. Mixed or narrower ones count as BF16."""
-    sent = set()
-    for sharder in sharders:
-        codecs = (getattr(sharder, "qcomm_codecs_registry", None) or {}).values()
-        ways = [way for each in codecs for way in (each.forward, each.backward)]
-        sent |= {way.quantized_dtype for way in ways} or {torch.float32}
-    return "fp32" if torch.float32 in sent else "fp16" if sent == {torch.float16} else "bf16"

@@ -14,11 +14,10 @@ from torchrec.distributed import DistributedModelParallel
 
 import shardwise as sw
 from shardwise.core import rules
-from shardwise.formats.torchrec_plans.objects import parameter_sharding, placement_of, to_torchrec
+from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.measure.synthetic import Tables, draw_batch
 from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 from tests.kernels.plans import plan_of
-from tests.kernels.test_matrix import TWO_HOSTS
 from tests.ranks import on_ranks
 
 WHOLE, ROWS = ("table_wise", [0]), ("row_wise", [0, 1])
@@ -107,17 +106,3 @@ def test_what_only_shard_gets_right_is_kept_from_torchrec(reason):
     table, layout = plan.model.tables[0], plan.tables[0].layout
     assert reason in rules.stock_refusal(table, layout, plan.model, plan.cluster.kind)
     assert re.search(outcome, stock_outcome(plan))
-
-
-def test_placements_survive_the_way_to_torchrec_and_back():
-    for placement in plan_of([(layout, {}) for layout in TWO_HOSTS], 4, 2).tables:
-        theirs = parameter_sharding(placement, "cuda", 2)
-        assert placement_of(placement.name, placement.rows, 24, theirs, 4) == placement
-
-
-def test_uneven_row_blocks_from_torchrec_are_refused():
-    theirs = parameter_sharding(plan_of([(ROWS, {})]).tables[0], "cpu", 2)
-    first, second = theirs.sharding_spec.shards
-    first.shard_sizes[0], second.shard_offsets[0], second.shard_sizes[0] = 3, 3, 20
-    with pytest.raises(sw.InputError, match="Use equal blocks"):
-        placement_of("t0", 23, 24, theirs, 2)

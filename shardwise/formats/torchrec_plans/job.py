@@ -12,7 +12,7 @@ from shardwise.formats.columns import Entry
 from shardwise.formats.torchrec_plans.records import TorchRecPlan, TorchRecTable
 
 #: No form of the plan names its device, so one is assumed for each type.
-_DEVICES = {"cuda": "h100", "cpu": "cpu", "mtia": "mtia-2i"}
+STAND_IN_DEVICES = {"cuda": "h100", "cpu": "cpu", "mtia": "mtia-2i"}
 #: However much the dense layers took, tables keep this share of a device's memory.
 _LEAST_TABLE_SHARE = 0.05
 
@@ -75,7 +75,7 @@ def cluster_of(
     """
     assumed, stated = [], dict[str, Any]()
     if device is None:
-        device = _DEVICES[found.device_type or "cuda"]
+        device = STAND_IN_DEVICES[found.device_type or "cuda"]
         stated["memory"] = found.memory_bytes or None
         memory = f" with its {format_bytes(found.memory_bytes)}" if found.memory_bytes else ""
         assumed.append(f"no device, so {device} is assumed{memory} (--device)")

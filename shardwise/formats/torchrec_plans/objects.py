@@ -1,32 +1,65 @@
-"""Between Shardwise's placements and TorchRec's sharding plans."""
+"""To and from TorchRec's live objects: its `ShardingPlan` and its sharders.
 
-from collections.abc import Sequence
-from typing import Any
+This is the one module of the package that imports torch.
+"""
 
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.nn import Module
+from torchrec.distributed import embedding
+from torchrec.distributed.planner.constants import BATCH_SIZE
 from torchrec.distributed.sharding_plan import placement as device_of_rank
 from torchrec.distributed.types import (
     CacheParams,
     EmbeddingModuleShardingPlan,
+    EnumerableShardingSpec,
+    ModuleSharder,
     ParameterSharding,
     ShardingPlan,
+    ShardMetadata,
 )
 
-from shardwise.common.errors import InputError
-from shardwise.core.layout import Kernel, Layout, Placement, Sharding
+from shardwise.common.errors import InputError, some, warn
+from shardwise.core.constraint import UNCONSTRAINED
+from shardwise.core.layout import Placement, Sharding
+from shardwise.core.model import Model
 from shardwise.core.plan import Plan
-from shardwise.core.shard import Shard
-from shardwise.formats.modules import match_tables
-from shardwise.kernels.torch_private import EnumerableShardingSpec, ShardMetadata
+from shardwise.core.table import Table
+from shardwise.devices.cluster import Cluster
+from shardwise.formats.modules import ModuleTable, find_tables, match_tables
+from shardwise.formats.torchrec_plans.job import STAND_IN_DEVICES
+from shardwise.formats.torchrec_plans.placing import exact_placements
+from shardwise.formats.torchrec_plans.records import TorchRecPlan
+from shardwise.formats.torchrec_plans.settings import deduplicated
+from shardwise.formats.torchrec_plans.structured import from_data
 
-#: Published: FBGEMM's default.
-_DEFAULT_CACHE_FRACTION = 0.2
+Sharder = ModuleSharder[Any]
+
+#: The attribute of a `ShardingPlan` that holds the model and cluster it was made for. It is JSON,
+#: so that a pickled plan still loads without Shardwise.
+_MADE_FOR = "shardwise_job"
+#: The fields of a `ParameterSharding` that change a table's numbers, and that a `Plan` lacks.
+_KERNEL_OPTIONS = ("bounds_check_mode", "stochastic_rounding", "output_dtype")
+
+
+class Job(NamedTuple):
+    """What a `ShardingPlan`, its module and its sharders say together."""
+
+    model: Model
+    cluster: Cluster
+    placements: tuple[Placement, ...]
+    #: What had to be assumed.
+    notes: tuple[str, ...]
 
 
 class DedupParameterSharding(ParameterSharding):
     """Marks a table's shards as deduplicated. To TorchRec they look like any others."""
 
 
-def to_torchrec(plan: Plan, module: Any, device_type: str) -> ShardingPlan:
+def to_torchrec(plan: Plan, module: Module, device_type: str) -> ShardingPlan:
     """Return `plan` as `DistributedModelParallel` takes it for `module`."""
     by_path: dict[str, EmbeddingModuleShardingPlan] = {}
     for name, table in match_tables(module, plan.model).items():
@@ -80,34 +113,121 @@ def parameter_sharding(
     )
 
 
-def placement_of(
-    name: str, rows: int, dim: int, parameter_sharding: ParameterSharding, world_size: int
-) -> Placement:
-    """Return one table of a TorchRec plan, or raise `InputError` if no `Placement` describes it."""
-    try:
-        sharding = Sharding(parameter_sharding.sharding_type)
-        kernel = Kernel(parameter_sharding.compute_kernel)
-    except ValueError as error:
-        raise InputError(f"table {name!r}: {error}, so Shardwise cannot describe it.") from None
-    if sharding is Sharding.DATA_PARALLEL:
-        return Placement(name, rows, Layout(sharding, kernel, (dim,)), tuple(range(world_size)))
-    shards = [
-        Shard(rank, tuple(shard.shard_offsets), tuple(shard.shard_sizes))
-        for rank, shard in zip(
-            parameter_sharding.ranks, parameter_sharding.sharding_spec.shards, strict=True
+def attach_job(sharding_plan: ShardingPlan, plan: Plan) -> None:
+    """Leave a plan's model and cluster on its `ShardingPlan`, where `read_job` finds them."""
+    job = {
+        "model": plan.model.to_data(),
+        "cluster": plan.cluster.to_data(),
+        "dedup": [table.name for table in plan.tables if table.dedup],
+    }
+    setattr(sharding_plan, _MADE_FOR, json.dumps(job))
+
+
+def read_job(
+    sharding_plan: ShardingPlan,
+    module: Module,
+    world_size: int,
+    ranks_per_host: int,
+    device_type: str,
+    sharders: Sequence[Sharder],
+) -> Job:
+    """Read a `ShardingPlan` that is to be run. `plan_from_torchrec` describes the arguments."""
+    if not (found := from_data(sharding_plan, "the ShardingPlan")):
+        raise InputError("the ShardingPlan places no tables. Plan with the module's sharders.")
+    made_for = json.loads(getattr(sharding_plan, _MADE_FOR, "{}"))
+    by_type = {sharder.module_type: sharder for sharder in sharders}
+    own = {
+        table.name: (table, by_type.get(type(table.collection.outer)))
+        for table in find_tables(module)
+    }
+    if made_for:
+        model, notes = Model.parse(made_for["model"]), ()
+    else:
+        model = Model.from_module(module, BATCH_SIZE)
+        notes = (f"The estimates assume a batch size of {BATCH_SIZE}, and the device's model.",)
+    tables = [_table(*own[name], model.by_name.get(name)) for name in own]
+    wire = wire_dtype(sharder for _, sharder in own.values()) if sharders else model.wire_dtype
+    pipeline = found.settings.pipeline or model.pipeline
+    model = model.replace(tables=tables, wire_dtype=wire, pipeline=pipeline)
+    cluster = _cluster(found, made_for, world_size, ranks_per_host, device_type)
+    placements, tables = list(exact_placements(found, model, cluster)), list(model.tables)
+    for index, (table, (_, sharder)) in enumerate(zip(tables, own.values(), strict=True)):
+        # The sharders decide where they are given, and else those that the planner was given.
+        if uses_index_dedup(sharder) if sharder else table.name in made_for.get("dedup", ()):
+            placements[index] = deduplicated(table, placements[index], cluster)
+        rule = table.constraint.replace(dedup=None)
+        edited = rule.forbids(placements[index].layout)
+        tables[index] = table.replace(constraint=UNCONSTRAINED if edited else rule)
+    _warn_of_kernel_options(sharding_plan)
+    return Job(model.replace(tables=tables), cluster, tuple(placements), notes)
+
+
+def _table(found: ModuleTable, sharder: Sharder | None, planned: Table | None) -> Table:
+    """Return a module's table, with the traffic and the rules that it was planned with."""
+    fused_params = getattr(table_sharder(sharder), "fused_params", None) or {}
+    facts = found.facts() | named_optimizer(found, fused_params)
+    if fraction := fused_params.get("cache_load_factor"):
+        facts["cache_fraction"] = fraction
+    return planned.replace(**facts) if planned else Table(**facts)
+
+
+def _cluster(
+    found: TorchRecPlan,
+    made_for: Mapping[str, object],
+    world_size: int,
+    ranks_per_host: int,
+    device_type: str,
+) -> Cluster:
+    if made_for and (cluster := Cluster.parse(made_for["cluster"])).world_size == world_size:
+        return cluster
+    device = STAND_IN_DEVICES[found.device_type or device_type]
+    return Cluster.of(device, world_size, ranks_per_host=ranks_per_host)
+
+
+def _warn_of_kernel_options(sharding_plan: ShardingPlan) -> None:
+    entries = [entry for tables in sharding_plan.plan.values() for entry in tables.values()]
+    used = [o for o in _KERNEL_OPTIONS if any(getattr(e, o, None) is not None for e in entries)]
+    if used:
+        warn(
+            f"the ShardingPlan sets {some(used)} for some tables, which is not taken from there. "
+            "Give it as a keyword of shard, or in a sharder's fused_params."
         )
-    ]
-    shards.sort(key=lambda shard: shard.offset[::-1])
-    fraction = None
-    if kernel is Kernel.FUSED_UVM_CACHING:
-        cache = parameter_sharding.cache_params
-        fraction = (cache and cache.load_factor) or _DEFAULT_CACHE_FRACTION
-    widths = tuple({shard.offset[1]: shard.size[1] for shard in shards}.values())
-    layout = Layout(sharding, kernel, widths, fraction)
-    placement = Placement(name, rows, layout, tuple(shard.rank for shard in shards))
-    if [shard.size for shard in placement.shards] != [shard.size for shard in shards]:
-        raise InputError(
-            f"table {name!r} is {sharding} in blocks other than ceil(rows / ranks), which TorchRec "
-            "silently trains wrongly. Use equal blocks."
-        )
-    return placement
+
+
+def table_sharder(sharder: Sharder | None) -> Sharder | None:
+    """Return the sharder of the tables: the one inside a wrapper's sharder, or `sharder` itself.
+
+    TorchRec has no public accessor for it.
+    """
+    return getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
+
+
+def uses_index_dedup(sharder: Sharder | None) -> bool:
+    """Tell whether a sharder's sequence tables use TorchRec's deduplication, by either switch.
+
+    The sharder keeps its own switch under a private name only.
+    """
+    inner = table_sharder(sharder)
+    if not isinstance(inner, embedding.EmbeddingCollectionSharder):
+        return False
+    return bool(getattr(inner, "_use_index_dedup", False) or embedding.get_ec_index_dedup())
+
+
+def wire_dtype(sharders: Iterable[Sharder | None]) -> Literal["fp32", "fp16", "bf16"]:
+    """Return the widest type that a codec sends. Mixed or narrower ones count as BF16."""
+    sent = set()
+    for sharder in sharders:
+        codecs = (getattr(sharder, "qcomm_codecs_registry", None) or {}).values()
+        ways = [way for each in codecs for way in (each.forward, each.backward)]
+        sent |= {way.quantized_dtype for way in ways} or {torch.float32}
+    return "fp32" if torch.float32 in sent else "fp16" if sent == {torch.float16} else "bf16"
+
+
+def named_optimizer(table: ModuleTable, fused_params: Mapping[str, object]) -> dict[str, object]:
+    """Return the `optimizer` field that a keyword names. The table's own come first."""
+    named = (table.optimizer.kwargs if table.optimizer else fused_params).get("optimizer")
+    if named is None:
+        return {}
+    name = getattr(named, "value", named)
+    # Under FBGEMM's "none" the kernel keeps no state, as under SGD.
+    return {"optimizer": "sgd" if name == "none" else name}

@@ -41,7 +41,42 @@ def place_tables(
         warn(f"{found.source}: the model lacks {some(others, 3)}: left out.")
     tables = [_as_planned(t, matched[t.name]) for t in model.tables if t.name in matched]
     placements = tuple(_placement(matched[t.name], t, cluster, found.source) for t in tables)
+    for placement in placements:
+        if _is_uneven(matched[placement.name], placement):
+            warn(f"{found.source}: table {placement.name!r} has uneven row blocks, costed as even.")
     return model.replace(tables=tables), placements
+
+
+def exact_placements(found: TorchRecPlan, model: Model, cluster: Cluster) -> tuple[Placement, ...]:
+    """Place every table of a model exactly as a plan does, so that it can be run.
+
+    Raises:
+        InputError: The plan lacks a table, or has one that no `Placement` describes.
+    """
+    matched, placements = _match(list(found.tables), model), []
+    for table in model.tables:
+        place = f"{found.source}: table {table.name!r}"
+        if not (theirs := matched.get(table.name)):
+            raise InputError(f"{place} is not placed. Plan again, with a sharder for its module.")
+        if not theirs.kernel:
+            raise InputError(
+                f"{place} has the kernel {theirs.kernel_name}, which Shardwise does not run. "
+                "Rule it out, or keep DistributedModelParallel."
+            )
+        if _as_planned(table, theirs) is not table:
+            raise InputError(f"{place} has shards for another size than its own. Plan again.")
+        placements.append(_placement(theirs, table, cluster, found.source))
+        if _is_uneven(theirs, placements[-1]):
+            raise InputError(
+                f"{place} is {theirs.sharding} in blocks other than ceil(rows / ranks), which "
+                "TorchRec silently trains wrongly. Use equal blocks."
+            )
+    return tuple(placements)
+
+
+def _is_uneven(theirs: TorchRecTable, placement: Placement) -> bool:
+    heights = [s.size[0] for s in sorted(theirs.shards, key=lambda shard: shard.offset[::-1])]
+    return bool(heights) and heights != [shard.size[0] for shard in placement.shards]
 
 
 def _match(theirs: list[TorchRecTable], model: Model) -> dict[str, TorchRecTable]:
@@ -100,9 +135,6 @@ def _placement(theirs: TorchRecTable, table: Table, cluster: Cluster, source: st
             f"{source}: table {theirs.name!r} cannot be {sharding} on {cluster.describe()}: "
             f"{reason}. Give the job's own tables, world size and ranks per host."
         )
-    heights = sorted(shard.size[0] for shard in theirs.shards)
-    if heights and heights != sorted(shard.size[0] for shard in placement.shards):
-        warn(f"{source}: table {theirs.name!r} has uneven row blocks. It is costed with even ones.")
     return placement
 
 
