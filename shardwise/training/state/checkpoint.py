@@ -5,7 +5,8 @@ module's. So it makes no difference whether a table was fused or replicated.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.common.errors import InputError, some
+from shardwise.common.errors import InputError, ShardwiseWarning, some
 from shardwise.common.files import PathLike
 from shardwise.core.shard import HERE, Shard
 from shardwise.kernels import local_shards
@@ -23,6 +24,7 @@ from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_r
 from shardwise.kernels.local_shards import Blend, LocalTable
 from shardwise.kernels.split_tensor import LocalShard, SplitTensor, split_tensor
 from shardwise.training.state import state_dicts, store
+from shardwise.training.state.overlap import Overlap, find_overlap
 from shardwise.training.state.progress import Progress, read_progress, write_progress
 from shardwise.training.state.train_state import (
     Dense,
@@ -100,6 +102,7 @@ def load_checkpoint(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     weights_only: bool = False,
+    strict: bool = True,
 ) -> Any:
     """Load what `save_checkpoint` saved, under any plan and world size. Call it on every rank.
 
@@ -108,31 +111,48 @@ def load_checkpoint(
         path: The checkpoint's folder.
         optimizer: The optimizer whose state of the dense part is to be loaded.
         weights_only: Whether to leave all optimizer state and learning rates as they are.
+        strict: False lets the model differ from the one that was saved. What both have is loaded,
+            with its optimizer state, and so are the old rows of a table that has grown. The rest
+            stays as it is, and a `ShardwiseWarning` lists it.
 
     Returns:
         The `extra` that it was saved with.
 
     Raises:
         InputError: On every rank, if the checkpoint is damaged, or is of another model or
-            optimizer. Nothing has changed then.
+            optimizer. With `strict=False`, if a table has lost rows or nothing is shared. Nothing
+            has changed then.
         ShardwiseError: On every rank, if reading fails midway. The model is then partly loaded.
     """
     group = local_shards.group_of(sharded)
     data = store.verified(run_or_fail_on_all_ranks(lambda: _folder(path), group), group)
 
-    def check() -> tuple[TrainState, dict[str, Any]]:
+    def check() -> tuple[TrainState, dict[str, Any], Overlap]:
         live, saved = read_train_state(sharded, optimizer), store.read_objects(data)
-        state_dicts.check_shapes(saved["shapes"], live.tensors, f"the checkpoint {path}")
-        if weights_only:
-            return replace(live, tables=[], table_groups={}, dense={}), saved
-        if faults := list(_optimizer_faults(live, saved)):
+        overlap = _overlap(sharded, live, saved["shapes"], f"the checkpoint {path}", strict)
+        live = replace(
+            live,
+            tensors={key: each for key, each in live.tensors.items() if key in overlap.shared},
+        )
+        live = _with_state_of(live, set() if weights_only else overlap.shared)
+        faults = dict(_optimizer_faults(live, saved))
+        if faults and strict:
             raise InputError(
-                f"the checkpoint {path} is of another optimizer: {some(faults, 2)}. "
+                f"the checkpoint {path} is of another optimizer: "
+                f"{some((f'{key} was saved with {how}' for key, how in faults.items()), 2)}. "
                 "Use the optimizers that it was saved with, or pass weights_only=True."
             )
-        return live, saved
+        overlap.other_optimizer = list(faults)
+        return live, saved, overlap
 
-    live, saved = run_or_fail_on_all_ranks(check, group)
+    live, saved, overlap = run_or_fail_on_all_ranks(check, group)
+    # Only the ranks that hold a table can see that its optimizer differs.
+    by_rank = all_gather_objects(overlap.other_optimizer, group)
+    overlap.other_optimizer = sorted({key for keys in by_rank for key in keys})
+    live = _with_state_of(live, overlap.shared.difference(overlap.other_optimizer))
+    if differences := overlap.describe():
+        message = f"The model differs from the checkpoint {path}. {differences}"
+        warnings.warn(message, ShardwiseWarning, stacklevel=2)
     entries = saved["tables"]
     tables = [table for table in live.tables if table.key in entries]
     blends: list[Blend] = []
@@ -144,12 +164,37 @@ def load_checkpoint(
     for table in tables:
         table.scale_mean_squares(table.state_scale)
     state_dicts.finish_loading(sharded)
-    state_dicts.load_extra_state(sharded, saved["extra_state"])
+    extra_state = {
+        key: each for key, each in saved["extra_state"].items() if key in live.extra_state
+    }
+    state_dicts.load_extra_state(sharded, extra_state)
     for table in tables:
         live.table_groups.get(table.key, {}).update(entries[table.key]["group"])
     hand_over_learning_rates(sharded)
     write_progress(tables, {key: Progress(*entry["progress"]) for key, entry in entries.items()})
     return saved["extra"]
+
+
+def _overlap(
+    sharded: nn.Module, live: TrainState, saved: state_dicts.Shapes, source: str, strict: bool
+) -> Overlap:
+    if strict:
+        try:
+            state_dicts.check_shapes(saved, live.tensors, source)
+        except InputError as error:
+            raise InputError(f"{error} Or pass strict=False, to load what both have.") from None
+        return Overlap(shared=set(saved))
+    tables = {table.key for table in local_shards.local_tables(sharded)}
+    return find_overlap(saved, {k: each.shape for k, each in live.tensors.items()}, tables, source)
+
+
+def _with_state_of(live: TrainState, keys: Collection[str]) -> TrainState:
+    """Return `live` with the optimizer state of only these tables and dense parameters."""
+    return replace(
+        live,
+        tables=[table for table in live.tables if table.key in keys],
+        dense={key: each for key, each in live.dense.items() if key in keys},
+    )
 
 
 def _folder(path: PathLike) -> Path:
@@ -193,24 +238,26 @@ def _dense_tensors(dense: Dense) -> dict[str, SplitTensor]:
     }
 
 
-def _optimizer_faults(live: TrainState, saved: Mapping[str, Any]) -> Iterator[str]:
+def _optimizer_faults(live: TrainState, saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each key whose optimizer is not the saved one, with both in words."""
     for key, dense in live.dense.items():
         if (name := saved["dense"].get(key, {}).get("optimizer")) != dense.optimizer_name:
-            yield f"{key} was saved with {name or 'no optimizer'}, not {dense.optimizer_name}"
+            yield key, f"{name or 'no optimizer'}, not {dense.optimizer_name}"
     for table in live.tables:
         if not (table.shards and (table.kernels or table.optimizer)):
             continue
         entry = saved["tables"].get(table.key, {"tensors": {}})
-        theirs = {name: shape == table.shape for name, (shape, _) in entry["tensors"].items()}
+        whole = saved["shapes"][table.key]
+        theirs = {name: shape == whole for name, (shape, _) in entry["tensors"].items()}
         ours = {name: each.shape == table.shape for name, each in table.optimizer_state().items()}
         # Adagrad makes its state at once, and the others of torch.optim in their first step.
         not_begun = table.optimizer and not ours and "sum" not in theirs
         if kind := table.optimizer_kind:  # Under `shard`, only SGD's momentum comes that late.
             not_begun = not_begun and theirs.keys() == {"momentum_buffer"}
         if theirs != ours and not not_begun:
-            yield f"{table.key} was saved with {_in_words(theirs)}, not {_in_words(ours)}"
+            yield table.key, f"{_in_words(theirs)}, not {_in_words(ours)}"
         elif kind and (name := entry.get("optimizer")) not in (None, kind):
-            yield f"{table.key} was saved with {name}, not {kind}"
+            yield table.key, f"{name}, not {kind}"
 
 
 def _in_words(state: Mapping[str, bool]) -> str:
@@ -224,15 +271,16 @@ def _table_targets(table: LocalTable, entry: _Entry, blends: list[Blend]) -> dic
         table.add_state(name, dtype)
     targets = table.optimizer_state(as_held=True)
     for name in [name for name, target in targets.items() if target.shape != table.shape]:
-        shards = []
+        shards, stored_shape = [], entry["tensors"][name][0]
         for shard in table.shards:
             for index, (left, right) in enumerate(pairwise(entry["edges"])):
-                saved = Shard(HERE, (0, left), (table.shape[0], right - left))
+                saved = Shard(HERE, (0, left), (stored_shape[0], right - left))
                 if common := shard.bounds.overlap(saved):
                     stored = torch.empty(common.size[0], 1, dtype=targets[name].dtype, device="cpu")
                     shards.append(LocalShard((common.offset[0], index), stored))
-                    blends.append(local_shards.blend(shard, shard.state[name], stored, common))
-        targets[name] = replace(targets[name], shape=entry["tensors"][name][0], shards=shards)
+                    state = shard.state[name][: len(stored)]  # A grown table has more rows.
+                    blends.append(local_shards.blend(shard, state, stored, common))
+        targets[name] = replace(targets[name], shape=stored_shape, shards=shards)
     return targets
 
 
