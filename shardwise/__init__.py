@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shardwise.devices.cluster import Cluster as Cluster
     from shardwise.formats.model_file import load_model as load_model
     from shardwise.integrations.planner import ShardingPlanner as ShardingPlanner
+    from shardwise.job.auto_plan import auto_plan as auto_plan
     from shardwise.measure.calibration import calibrate as calibrate
     from shardwise.measure.dense_layers import describe_dense as describe_dense
     from shardwise.profiling.measure import profile as profile
@@ -49,6 +50,7 @@ _EXPORTS = {
     "ShardwiseError": "common.errors",
     "ShardwiseWarning": "common.errors",
     "Table": "core.table",
+    "auto_plan": "job.auto_plan",
     "calibrate": "measure.calibration",
     "clip_grad_norm_": "training.optim.clip",
     "compare": "reports.comparison",
@@ -69,7 +71,7 @@ _EXPORTS = {
     "shard": "training.shard",
     "size": "reports.scaling",
 }
-_RUNTIME_PACKAGES = ("kernels.", "training.", "integrations.", "measure.dense_layers")
+_RUNTIME_PACKAGES = ("kernels.", "training.", "integrations.", "job.", "measure.dense_layers")
 
 
 def _load(name: str) -> Any:

@@ -2,29 +2,33 @@
 
 import copy
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from torchrec.distributed.types import ShardedModule
+from torchrec.distributed.types import LazyAwaitable, ShardedModule
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.formats.collections import Collection, find_collections
-from shardwise.formats.modules import dense_parameters
+from shardwise.formats.modules import dense_parameters, tables_of
+from shardwise.measure.batches import arguments_of, moved, tensors_in
 from shardwise.measure.timing import stopwatch
-from shardwise.runtime.private.collections import Deferred
+from shardwise.measure.traffic import Lookup, batch_size_of, lookups_of, samples_in
 from shardwise.training.dense import materialize
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
 
+#: What a collection returns.
+_Output = KeyedTensor | dict[str, JaggedTensor]
+
 
 def describe_dense(
-    model: Model, module: nn.Module, sample: Any, *, time_on: str | torch.device | None = None
+    model: Model, module: nn.Module, sample: object, *, time_on: str | torch.device | None = None
 ) -> Model:
     """Return `model` with the work, memory and perhaps the time of `module`'s dense layers.
 
@@ -55,26 +59,15 @@ def describe_dense(
         raise InputError("describe_dense needs the torch module as it is before sharding.")
     device = _device(time_on)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        dense = _DenseLayers(module, sample, device, train=not model.inference)
-        try:
-            dense.step()  # It makes the stand-ins' outputs, and any lazy parameters.
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"the module failed on the sample with {type(error).__name__}: {error}. "
-                "Pass one batch, as the module's forward takes it."
-            ) from error
-        plain = all(table.bags_per_sample == 1 for table in model.tables)
-        samples = dense.samples if plain and dense.samples else model.batch_size
-        flops, overlap = dense.count_flops()
-        return model.replace(
-            dense_parameters=dense_parameters(dense.module),
-            dense_flops=flops / samples or None,
-            dense_overlap=overlap,
-            dense_activation_bytes=-(-dense.activation_bytes() // samples),
-            dense_ms=None if time_on is None else dense.time_ms() * model.batch_size / samples,
-        )
+        dense = DenseLayers(module, device, train=not model.inference)
+        samples = batch_size_of(dense.load(sample))
+        if not samples or any(table.bags_per_sample != 1 for table in model.tables):
+            samples = model.batch_size
+        work = dense.work(samples)
+        if time_on is None:
+            return model.replace(**work, dense_ms=None)
+        times = [dense.step_ms() for _ in range(_WARMUP_STEPS + _TIMED_STEPS)][_WARMUP_STEPS:]
+        return model.replace(**work, dense_ms=statistics.median(times) * model.batch_size / samples)
 
 
 def _device(name: str | torch.device | None) -> torch.device:
@@ -86,14 +79,14 @@ def _device(name: str | torch.device | None) -> torch.device:
         ) from None
 
 
-class _Arriving(Deferred):
+class _Arriving(LazyAwaitable[_Output]):
     """An output that, like a sharded collection's, is waited for only at its first use."""
 
-    def __init__(self, output: Any, on_wait: Callable[[], None]) -> None:
+    def __init__(self, output: _Output, on_wait: Callable[[], None]) -> None:
         super().__init__()
         self._output, self._on_wait = output, on_wait
 
-    def finish(self) -> Any:
+    def _wait_impl(self) -> _Output:
         self._on_wait()
         return self._output
 
@@ -105,37 +98,40 @@ class _StandIn(nn.Module):
         super().__init__()
         self.collection, self.target = collection, device
         self.note: Callable[[str], None] = lambda _: None
-        self.samples = 0
-        #: The random outputs by key and shape, made once so that they cost no time.
-        self.values: dict[tuple[Any, ...], torch.Tensor] = {}
+        #: The inputs of each call in this forward pass.
+        self.inputs: list[KeyedJaggedTensor] = []
+        #: The random outputs by call and key, kept so that they cost no time.
+        self.values: dict[tuple[int, str], torch.Tensor] = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """Answer the model's questions, such as `embedding_bag_configs`, as the collection does."""
         return getattr(self.__dict__["collection"].module, name)
 
-    def _random(self, key: str, *shape: int) -> torch.Tensor:
-        if (key, shape) not in self.values:
-            self.values[key, shape] = torch.rand(shape, device=self.target, requires_grad=True)
-        return self.values[key, shape]
+    def _random(self, name: str, *shape: int) -> torch.Tensor:
+        key = len(self.inputs), name
+        if key not in self.values or self.values[key].shape != shape:
+            self.values[key] = torch.rand(shape, device=self.target, requires_grad=True)
+        return self.values[key]
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
+    def forward(self, features: KeyedJaggedTensor) -> _Arriving:
+        self.inputs.append(features)
         configs = list(self.collection.configs)
         outputs = [
             (key, feature, config.embedding_dim)
             for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True)
             for key, feature in zip(keys, config.feature_names, strict=True)
         ]
-        inverse = features.inverse_indices_or_none()
-        self.samples = inverse[1].shape[1] if inverse else features.stride()
-        output: Any
+        output: _Output
         if self.collection.pooled:
             keys, _, dims = map(list, zip(*outputs, strict=True))
-            output = KeyedTensor(keys, dims, self._random("", self.samples, sum(dims)))
+            output = KeyedTensor(keys, dims, self._random("", samples_in(features), sum(dims)))
         else:
             ids = features.to_dict()
             output = {
                 key: JaggedTensor(
-                    self._random(key, len(ids[name].values()), dim), lengths=ids[name].lengths()
+                    self._random(key, len(ids[name].values()), dim),
+                    weights=ids[name].values() if self.need_indices() else None,
+                    lengths=ids[name].lengths(),
                 )
                 for key, name, dim in outputs
             }
@@ -143,38 +139,90 @@ class _StandIn(nn.Module):
         return _Arriving(output, lambda: self.note("used"))
 
 
-class _DenseLayers:
+class DenseLayers:
     """A copy of a module on one device, with stand-ins for its collections."""
 
-    def __init__(self, module: nn.Module, sample: Any, device: torch.device, train: bool) -> None:
-        stand_ins = {id(each.module): _StandIn(each, device) for each in find_collections(module)}
-        self.module = copy.deepcopy(module, dict(stand_ins)).train(train)
+    def __init__(self, module: nn.Module, device: torch.device, train: bool) -> None:
+        found = find_collections(module)
+        self._tables, self._device, self._train = tables_of(found), device, train
+        self._stand_ins = [_StandIn(each, device) for each in found]
+        attributes = (value for each in module.modules() for value in vars(each).values())
+        copies = {id(value): value for value in attributes if isinstance(value, dist.ProcessGroup)}
+        copies |= {id(each.collection.module): each for each in self._stand_ins}
+        self.module = copy.deepcopy(module, copies).train(train)
         materialize(self.module, device)
-        self._stand_ins, self._device, self._train = list(stand_ins.values()), device, train
-        self._arguments = _moved(sample if type(sample) is tuple else (sample,), device)
+        self._args: tuple[object, ...] = ()
+        self._kwargs: dict[str, object] = {}
+        # A collision map that has not trained sends most ids to one row, so the raw ids count.
+        self._raw_inputs: dict[str, list[KeyedJaggedTensor]] = {}
+        for each in found:
+            if each.kind.facts.remaps_ids:
+                seen = self._raw_inputs[each.name] = []
+                copies[id(each.outer)].register_forward_pre_hook(
+                    lambda _, args, kwargs, seen=seen: seen.append([*args, *kwargs.values()][0]),
+                    with_kwargs=True,
+                )
 
-    @property
-    def samples(self) -> int:
-        """How many samples the collections saw in the last step."""
-        return max((stand_in.samples for stand_in in self._stand_ins), default=0)
+    def load(self, batch: object) -> list[Lookup]:
+        """Take the batch that later steps run on, and return the ids that it brings to the tables.
+
+        Raises:
+            InputError: The module cannot run on the batch.
+        """
+        try:
+            self._args, self._kwargs = arguments_of(self.module, moved(batch, self._device))
+            with torch.set_grad_enabled(self._train):
+                self._forward()  # It also makes the stand-ins' outputs, and any lazy parameters.
+            return [lookup for stand_in in self._stand_ins for lookup in self._lookups(stand_in)]
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"the module failed on the sample with {type(error).__name__}: {error}. "
+                "A batch must be what the module's forward takes."
+            ) from error
+
+    def _lookups(self, stand_in: _StandIn) -> Iterator[Lookup]:
+        collection = stand_in.collection
+        tables = {t.name: t.features for t in self._tables if t.collection is collection}
+        for features in self._raw_inputs.get(collection.name, stand_in.inputs):
+            yield from lookups_of(features, tables)
+
+    def work(self, samples: int) -> dict[str, float | None]:
+        """Return the fields of `Model` that need no clock, for a loaded batch of `samples`."""
+        flops, overlap = self.count_flops()
+        return {
+            "dense_parameters": dense_parameters(self.module),
+            "dense_flops": flops / samples or None,
+            "dense_overlap": overlap,
+            "dense_activation_bytes": -(-self.activation_bytes() // samples),
+        }
 
     def _outputs(self) -> Iterator[torch.Tensor]:
         return (tensor for stand_in in self._stand_ins for tensor in stand_in.values.values())
 
+    def _forward(self) -> object:
+        for inputs in (*self._raw_inputs.values(), *(each.inputs for each in self._stand_ins)):
+            inputs.clear()
+        return self.module(*self._args, **self._kwargs)
+
     def step(self, after_forward: Callable[[], None] = lambda: None) -> None:
         """Run the forward pass and, in training, the backward pass."""
         with torch.set_grad_enabled(self._train):
-            result = self.module(*self._arguments)
-        after_forward()
-        if not self._train:
-            return
-        loss = next((tensor for tensor in _tensors(result) if tensor.requires_grad), None)
-        if loss is None:
-            raise InputError(
-                "no output of the module has a gradient. Return the loss, or plan for inference."
-            )
-        loss.sum().backward()
-        for tensor in (*self.module.parameters(), *self._outputs()):
+            result = self._forward()
+            after_forward()
+            if not self._train:
+                return
+            loss = next((tensor for tensor in tensors_in(result) if tensor.requires_grad), None)
+            if loss is None:
+                raise InputError(
+                    "no output of the module has a gradient. Return the loss, or plan for "
+                    "inference."
+                )
+            # Naming the leaves spares the real tables, whose weights the module may read.
+            leaves = [t for t in (*self.module.parameters(), *self._outputs()) if t.requires_grad]
+            loss.sum().backward(inputs=leaves)
+        for tensor in leaves:
             tensor.grad = None
 
     def count_flops(self) -> tuple[int, float]:
@@ -209,31 +257,8 @@ class _DenseLayers:
             saved.pop(counted.untyped_storage().data_ptr(), None)
         return sum(saved.values()) + max(saved.values(), default=0)
 
-    def time_ms(self) -> float:
-        """Return the median time of a step."""
-        lap, times = stopwatch(self._device), []
-        for _ in range(_WARMUP_STEPS + _TIMED_STEPS):
-            self.step()
-            times.append(lap())
-        return statistics.median(times[_WARMUP_STEPS:])
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    """Return a batch on `device`: anything with a `to` method, or containers of such things."""
-    if hasattr(value, "to"):
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {key: _moved(each, device) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_moved(each, device) for each in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
-
-
-def _tensors(result: Any) -> Iterator[torch.Tensor]:
-    """Yield the tensors in a module's result, in order."""
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif isinstance(result, Mapping | list | tuple):
-        for each in result.values() if isinstance(result, Mapping) else result:
-            yield from _tensors(each)
+    def step_ms(self) -> float:
+        """Return the time of one step."""
+        lap = stopwatch(self._device)
+        self.step()
+        return lap()

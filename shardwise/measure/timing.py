@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from shardwise.estimators.cost import Floats
 from shardwise.kernels.mesh import rank_device
 
+Result = TypeVar("Result")
 #: Runs something once, and returns the milliseconds that each of its parts took.
 Trial = Callable[[], tuple[float, ...]]
 
@@ -39,10 +41,10 @@ def stopwatch(device: torch.device) -> Callable[[], float]:
     return lap
 
 
-def max_over_ranks(value: float) -> float:
-    """Return the largest `value` of any rank. All ranks call this together."""
-    tensor = torch.tensor([value], device=rank_device())
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+def max_over_ranks(value: float, group: dist.ProcessGroup | None = None) -> float:
+    """Return the largest `value` of any rank of `group`. All of them call this together."""
+    tensor = torch.tensor([value], device=rank_device(group))
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return float(tensor)
 
 
@@ -53,22 +55,25 @@ def typical(samples: ArrayLike) -> Floats:
     return ordered[cut : len(ordered) - cut].mean(axis=0)
 
 
+def take_turns(sides: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:
+    """Return each side's results of `rounds` turns. Taking turns spreads slow spells over all."""
+    by_round = [[side() for side in sides] for _ in range(rounds)]
+    return [list(results) for results in zip(*by_round, strict=True)]
+
+
 def interleave(
     trials: Sequence[Trial], rounds: int, on_all_ranks: bool = False
 ) -> list[list[float]]:
-    """Return the typical times of each trial. They take short turns, so slow spells hit all alike.
+    """Return the typical times of each trial, from short turns.
 
-    Half of a short trial's turn warms up. Trials `on_all_ranks` run equally often
-    on each.
+    Half of a short trial's turn warms up. Trials `on_all_ranks` run equally often on each.
     """
-    counts, warm_ups = [], []
-    for trial in trials:
+
+    def turn_of(trial: Trial) -> Callable[[], Floats]:
         trial()
         ms = max_over_ranks(sum(trial())) if on_all_ranks else sum(trial())
-        counts.append(min(int(_WARM_MS / ms) + 1, _MAX_REPEATS))
-        warm_ups.append(counts[-1] if ms < _LONG_MS else 0)
-    turns: list[list[Floats]] = [[] for _ in trials]
-    for _ in range(rounds):
-        for trial, count, warm_up, kept in zip(trials, counts, warm_ups, turns, strict=True):
-            kept.append(typical([trial() for _ in range(warm_up + count)][warm_up:]))
-    return [typical(kept).tolist() for kept in turns]
+        count = min(int(_WARM_MS / ms) + 1, _MAX_REPEATS)
+        warm_up = count if ms < _LONG_MS else 0
+        return lambda: typical([trial() for _ in range(warm_up + count)][warm_up:])
+
+    return [typical(turns).tolist() for turns in take_turns([*map(turn_of, trials)], rounds)]

@@ -75,8 +75,7 @@ def profile(
         delimiter=delimiter,
         separators=_by_column(separator),
     )
-    capacity = min(max(TOTAL_CAPACITY // len(model.tables), MIN_CAPACITY), MAX_CAPACITY)
-    tallies = {table.name: _Tally(table, capacity) for table in model.tables}
+    tallies = {table.name: _Tally(table, _capacity(model)) for table in model.tables}
     samples = 0
     for batch in read_batches(batches, request):
         fed = defaultdict(list)
@@ -104,6 +103,17 @@ def profile(
     )
 
 
+def with_skew(table: Table, model: Model, rows: Ints) -> Table:
+    """Return a table of `model` with the skew of `rows`, which are in the order of their lookup."""
+    tally = _Tally(table, _capacity(model))
+    tally.count(rows)
+    return table.replace(**tally.skew())
+
+
+def _capacity(model: Model) -> int:
+    return min(max(TOTAL_CAPACITY // len(model.tables), MIN_CAPACITY), MAX_CAPACITY)
+
+
 class _Tally:
     """What the samples have shown of one table so far."""
 
@@ -124,21 +134,27 @@ class _Tally:
                 raise InputError(f"{batch.place}, {feature}: {error}") from None
             each = self.table.bags_per_sample if batch.whole_samples else 1
             self.bags[values.key(str(feature))] += len(lengths) * each
-        rows = _sample_by_sample(columns)
+        self.count(sample_by_sample(columns))
+
+    def count(self, rows: Ints) -> None:
+        """Count the lookups of `rows`, which follow those counted before."""
         self.sketch.add(rows)
         self._windows.add(rows)
+
+    def skew(self) -> dict[str, object]:
+        """Return the fields of `Table` that say which rows are looked up, and in what order."""
+        return {"distinct": self._windows.points(self.sketch), **skew_of(self.sketch)}
 
     def measured(self) -> Table:
         """Return the table with what was measured."""
         return self.table.replace(
             pooling_factor=float(f"{self.sketch.total / sum(self.bags.values()):.5g}"),
             num_features=max(self.table.num_features, len(self.bags)),
-            distinct=self._windows.points(self.sketch),
-            **skew_of(self.sketch),
+            **self.skew(),
         )
 
 
-def _sample_by_sample(columns: list[Column]) -> Ints:
+def sample_by_sample(columns: list[Column]) -> Ints:
     """Merge the ids of a table's features, so that any run of them is like a smaller batch."""
     if len(columns) == 1:
         return columns[0].ids

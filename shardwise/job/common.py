@@ -1,0 +1,74 @@
+"""What the calls that run on a job's own ranks share: their ranks, their progress, their care."""
+
+import contextlib
+import itertools
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from shardwise.common.errors import InputError
+from shardwise.kernels.logs import silence_upstream_logs
+from shardwise.kernels.mesh import use_device
+from shardwise.planner.budget import Progress
+
+
+def join_ranks(
+    caller: str, group: dist.ProcessGroup | None, device: torch.device | str | None
+) -> tuple[dist.ProcessGroup, torch.device]:
+    """Return the ranks and this rank's device, which becomes the current one, as `shard` does."""
+    if not dist.is_initialized():
+        raise InputError(
+            f"there is no process group. Call {caller}() on every rank, after "
+            "torch.distributed.init_process_group()."
+        )
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise InputError(
+            f"process_group= is {group!r}, and no group of this rank's. Call {caller}() on the "
+            "group's members only."
+        )
+    silence_upstream_logs()
+    group = group or dist.group.WORLD
+    return group, use_device(device, group)
+
+
+def to_stderr(line: str) -> None:
+    """Show a line of progress."""
+    print(f"shardwise: {line}", file=sys.stderr, flush=True)
+
+
+def on_main_rank(progress: Progress | None, group: dist.ProcessGroup) -> Progress:
+    """Return `progress` on the group's first rank, and a function that does nothing elsewhere."""
+    return progress if progress and group.rank() == 0 else lambda _: None
+
+
+def iterate(batches: Iterable[object]) -> Iterator[object]:
+    """Return an iterator over this rank's batches, of which there is at least one."""
+    is_one_batch = isinstance(batches, torch.Tensor | Mapping | str) or hasattr(batches, "to")
+    if is_one_batch or not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+        raise InputError(
+            f"batches is a {type(batches).__name__}. Pass this rank's DataLoader, or a list of "
+            "its batches."
+        )
+    stream = iter(batches)
+    if not (first := list(itertools.islice(stream, 1))):
+        raise InputError("batches is empty. Pass this rank's DataLoader, or a list of its batches.")
+    return itertools.chain(first, stream)
+
+
+@contextlib.contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    """Put the random generators of torch, NumPy and Python back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(
+            accelerators, device_type=device.type if accelerators else "cuda"
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
