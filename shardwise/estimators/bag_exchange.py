@@ -7,7 +7,7 @@ from shardwise.core.layout import Layout, Sharding
 from shardwise.core.model import Model
 from shardwise.core.table import Table
 from shardwise.devices.cluster import Cluster
-from shardwise.estimators.exchange import PhaseNs, Share, TrafficCache, on_the_wire
+from shardwise.estimators.exchange import PhaseNs, Share, TableCache, on_the_wire
 from shardwise.estimators.memory import FLOAT_BYTES, ID_BYTES, batch_bytes, wire_id_bytes
 from shardwise.estimators.routes import Route, Routes, id_latency_ns, wire_share
 from shardwise.estimators.schedule import ID_TRANSFER
@@ -39,10 +39,10 @@ class BagExchange:
     """The `Exchange` of the tables that do not use dedup."""
 
     def __init__(
-        self, model: Model, cluster: Cluster, c: Coefficients, traffic: TrafficCache, stock: bool
+        self, model: Model, cluster: Cluster, c: Coefficients, cache: TableCache, stock: bool
     ) -> None:
         """Prepare the costs. Under `stock`, which is plain TorchRec, every id takes 64 bits."""
-        self._model, self._cluster, self._c, self._traffic = model, cluster, c, traffic
+        self._model, self._cluster, self._c, self._cache = model, cluster, c, cache
         self._train, self._wire = not model.inference, wire_share(model)
         routes = Routes(model, cluster, c)
         self._paths = {(s, p): self._path(routes, s, p) for s in Sharding for p in (True, False)}
@@ -68,7 +68,7 @@ class BagExchange:
     def traffic(self, table: Table, layout: Layout) -> Traffic:
         """Return the ids of every rank's batch, or for a replica those of one."""
         path = self._paths[layout.sharding, table.pooled]
-        return self._traffic.of(table, self._model.batch_size * path.senders, path.blocks)
+        return self._cache.traffic(table, self._model.batch_size * path.senders, path.blocks)
 
     def on_owner(self, table: Table, layout: Layout, width: Amount) -> Share:
         """Return the time to receive a shard's ids, send its outputs and get their gradients."""

@@ -15,7 +15,7 @@ from shardwise.estimators import backends, bag_exchange, collections, memory, ro
 from shardwise.estimators.buffers import Buffers
 from shardwise.estimators.bulk import BulkCost, cost_each, distinct_widths
 from shardwise.estimators.cost import Cost, FixedCost, traits
-from shardwise.estimators.exchange import Exchange, PhaseNs, TrafficCache
+from shardwise.estimators.exchange import Exchange, PhaseNs, TableCache, added
 from shardwise.estimators.schedule import PREFETCH, StepGraph
 from shardwise.estimators.stacked import StackedTables
 from shardwise.estimators.work import Amount, Coefficients, Traffic, Work, price_ns
@@ -26,6 +26,14 @@ STEP_COEFFICIENTS = ("step_ns", *bag_exchange.COEFFICIENTS, *row_exchange.COEFFI
 #: Fewer tables than this are quicker to cost one by one than as a stack.
 _LEAST_STACK = 4
 _MS = 1e-6
+
+
+class _KernelCost(NamedTuple):
+    """What the kernels of one column shard take, without its exchanges."""
+
+    ns: PhaseNs
+    items: dict[str, Amount]
+    host_bytes: Amount
 
 
 class _ColumnShard(NamedTuple):
@@ -64,9 +72,9 @@ class Estimator:
         self._model, self._cluster = model, cluster
         self._backend, self._c = backends.BACKENDS[cluster.kind], trial or backends.slowest(cluster)
         self._devices: dict[Device, tuple[backends.Kernels, Coefficients]] = {}
-        traffic = TrafficCache()
-        self._bags = bag_exchange.BagExchange(model, cluster, self._c, traffic, stock)
-        self._rows = row_exchange.RowExchange(model, cluster, self._c, traffic)
+        self._cache = TableCache()
+        self._bags = bag_exchange.BagExchange(model, cluster, self._c, self._cache, stock)
+        self._rows = row_exchange.RowExchange(model, cluster, self._c, self._cache)
         self._fixed_costs: dict[Hashable, tuple[FixedCost, ...]] = {}
         self._stack: StackedTables | None = None
         self._buffers = Buffers(model, cluster.kind, holds_gradients=not stock)
@@ -182,28 +190,37 @@ class Estimator:
     def _column_shard(
         self, table: Table, layout: Layout, width: int, device: Device
     ) -> _ColumnShard:
-        exchange, (kernels, c) = self._exchange(layout), self._on(device)
-        work = shard_work(
-            exchange.traffic(table, layout), layout, width, self._model, self._backend
-        )
+        """Cost a column shard's kernel and its exchange. `width` is an array for a stack."""
+        if isinstance(width, int):  # Lookahead leaves the kernel's work as it is.
+            held = layout.sharding, layout.kernel, layout.cache_fraction
+            key = *held, layout.dedup, layout.per_host, width, device
+            kernel = self._cache.get(table, key, lambda: self._kernel(table, layout, width, device))
+        else:
+            kernel = self._kernel(table, layout, width, device)
+        ns, buffer_bytes = self._exchange(layout).on_owner(table, layout, width)
+        items = kernel.items | {"buffers": kernel.items["buffers"] + buffer_bytes}
+        return _ColumnShard(self._by_phase(added(ns, kernel.ns)), items, kernel.host_bytes)
+
+    def _kernel(self, table: Table, layout: Layout, width: int, device: Device) -> _KernelCost:
+        traffic, (kernels, c) = self._exchange(layout).traffic(table, layout), self._on(device)
+        work = shard_work(traffic, layout, width, self._model, self._backend)
         lookup, update = kernels.terms(work)
         lookup_ns = price_ns(lookup, c)
         extra = collections.extra_work(work, lookup_ns, kernels, c)
-        ns, buffer_bytes = exchange.on_owner(table, layout, width)
+        ns = {"update": price_ns(update, c) + extra.update_ns}
         if PREFETCH in self.phases and layout.cache_fraction:
             # With its rows in the cache already, the lookup is that of a resident table.
             resident, _ = kernels.terms(work._replace(kernel=Kernel.FUSED, cache_fraction=None))
             ns[PREFETCH] = np.maximum(lookup_ns - price_ns(resident, c), 0.0)
             lookup_ns = lookup_ns - ns[PREFETCH]
-        ns["lookup"] = ns.get("lookup", 0.0) + lookup_ns + extra.lookup_ns
-        ns["update"] = ns.get("update", 0.0) + price_ns(update, c) + extra.update_ns
+        ns["lookup"] = lookup_ns + extra.lookup_ns
         items, host_bytes = memory.storage(work, device.kind is DeviceKind.CPU)
-        items["buffers"] = self._buffers.on_owner(table, layout, work) + buffer_bytes
+        items["buffers"] = self._buffers.on_owner(table, layout, work)
         if table.collection.facts.remaps_ids:
             items["collision_map"] = extra.held_bytes
         else:
             items["buffers"] = items["buffers"] + extra.held_bytes
-        return _ColumnShard(self._by_phase(ns), items, host_bytes)
+        return _KernelCost(ns, items, host_bytes)
 
     def _fixed_costs_of(self, table: Table, layout: Layout) -> tuple[FixedCost, ...]:
         """Return the fixed costs of the table's collectives, and of its kernel."""

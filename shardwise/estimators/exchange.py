@@ -3,8 +3,8 @@
 There are two. `bag_exchange.py` is TorchRec's, and `row_exchange.py` sends distinct rows.
 """
 
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from shardwise.core.layout import Layout
 from shardwise.core.table import Table
@@ -14,6 +14,9 @@ from shardwise.estimators.work import Amount, Traffic
 
 #: Nanoseconds, by the name of a phase.
 PhaseNs = dict[str, Amount]
+Value = TypeVar("Value")
+
+_MOST_TABLES = 512
 
 
 class Share(NamedTuple):
@@ -54,21 +57,28 @@ class Exchange(Protocol):
         ...
 
 
-class TrafficCache:
-    """Remembers the traffic of the table last asked about, whose layouts all need the same."""
+class TableCache:
+    """Remembers what was worked out for a table, since most of its layouts need the same."""
 
     def __init__(self) -> None:
-        self._table: Table | None = None
-        self._known: dict[tuple[int, int], Traffic] = {}
+        #: By the table's identity. The table is kept, so that no other object takes that.
+        self._known: dict[int, tuple[Table, dict[Hashable, object]]] = {}
 
-    def of(self, table: Table, samples: int, blocks: int) -> Traffic:
+    def get(self, table: Table, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Return what `make` returned when it was first called for this table and key."""
+        if id(table) not in self._known:
+            if len(self._known) >= _MOST_TABLES or isinstance(table, StackedTables):
+                self._known.clear()
+            self._known[id(table)] = table, {}
+        known = self._known[id(table)][1]
+        if key not in known:
+            known[key] = make()
+        return cast(Value, known[key])
+
+    def traffic(self, table: Table, samples: int, blocks: int) -> Traffic:
         """Return the traffic of so many samples, on a table cut into so many blocks of rows."""
-        if table is not self._table:
-            self._table, self._known = table, {}
-        if (samples, blocks) not in self._known:
-            traffic = StackedTraffic if isinstance(table, StackedTables) else Traffic
-            self._known[samples, blocks] = traffic(table, samples, blocks)
-        return self._known[samples, blocks]
+        traffic = StackedTraffic if isinstance(table, StackedTables) else Traffic
+        return self.get(table, (samples, blocks), lambda: traffic(table, samples, blocks))
 
 
 def on_the_wire(loads: Iterable[tuple[Leg, Amount]]) -> tuple[Amount, Amount]:
@@ -77,3 +87,8 @@ def on_the_wire(loads: Iterable[tuple[Leg, Amount]]) -> tuple[Amount, Amount]:
     for leg, held_bytes in loads:
         intra, inter = intra + leg.intra * held_bytes, inter + leg.inter * held_bytes
     return intra, inter
+
+
+def added(first: PhaseNs, second: PhaseNs) -> PhaseNs:
+    """Return the sum of two times, phase by phase."""
+    return first | {phase: first.get(phase, 0.0) + ns for phase, ns in second.items()}

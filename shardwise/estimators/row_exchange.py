@@ -14,7 +14,6 @@ among the N ids of that batch.
 
 import copy
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from shardwise.core.model import Model
 from shardwise.core.table import Pooling, Table
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
-from shardwise.estimators.exchange import PhaseNs, Share, TrafficCache, on_the_wire
+from shardwise.estimators.exchange import PhaseNs, Share, TableCache, added, on_the_wire
 from shardwise.estimators.memory import FLOAT_BYTES, wire_id_bytes
 from shardwise.estimators.routes import Route, Routes, wire_share
 from shardwise.estimators.schedule import GRADIENTS_BEHIND, ID_TRANSFER, ROWS_AHEAD
@@ -60,10 +59,8 @@ class Asked(NamedTuple):
 class RowExchange:
     """The `Exchange` of the tables that use dedup."""
 
-    def __init__(
-        self, model: Model, cluster: Cluster, c: Coefficients, traffic: TrafficCache
-    ) -> None:
-        self._model, self._cluster, self._c, self._traffic = model, cluster, c, traffic
+    def __init__(self, model: Model, cluster: Cluster, c: Coefficients, cache: TableCache) -> None:
+        self._model, self._cluster, self._c, self._cache = model, cluster, c, cache
         self._train, self._wire = not model.inference, wire_share(model)
         routes = Routes(model, cluster, c)
         self._direct = routes.dedup()
@@ -71,6 +68,10 @@ class RowExchange:
 
     def asked(self, table: Table, layout: Layout, ranks: int = 1) -> Asked:
         """Return what so many ranks ask for together. No row is fresh without lookahead."""
+        key = Asked, layout.sharding.splits_rows, self.looks_ahead(layout), ranks
+        return self._cache.get(table, key, lambda: self._count_asked(table, layout, ranks))
+
+    def _count_asked(self, table: Table, layout: Layout, ranks: int) -> Asked:
         own = self._batches(table, layout, ranks)
         if not self.looks_ahead(layout):
             return Asked(own.unique, 0.0, own.all_unique, 0.0)
@@ -82,6 +83,10 @@ class RowExchange:
 
     def traffic(self, table: Table, layout: Layout) -> Traffic:
         """Return what reaches a table's owners: each asker's distinct ids, one in each bag."""
+        key = Traffic, layout.sharding.splits_rows, layout.per_host
+        return self._cache.get(table, key, lambda: self._at_owners(table, layout))
+
+    def _at_owners(self, table: Table, layout: Layout) -> Traffic:
         ranks, askers = self._askers(layout)
         one = self._batches(table, layout, ranks)
         traffic = copy.copy(self._batches(table, layout, self._cluster.world_size))
@@ -106,7 +111,7 @@ class RowExchange:
             return Share(ns, held_bytes)
         own = self.asked(table, layout)
         relay = self._relay(table, layout, own.rows * ranks, own.fresh * ranks, width)
-        return Share(_added(ns, relay.ns), held_bytes + relay.buffer_bytes)
+        return Share(added(ns, relay.ns), held_bytes + relay.buffer_bytes)
 
     def on_every_rank(self, table: Table, layout: Layout, column_shards: Amount) -> Share:
         """Return what it takes to find a batch's distinct rows, expand them, and sum gradients.
@@ -145,7 +150,7 @@ class RowExchange:
         share = column_shards * (1 - 1 / self._cluster.hosts)
         width = table.dim / column_shards
         relay = self._relay(table, layout, own.all_rows * share, own.all_fresh * share, width)
-        return Share(_added(ns, relay.ns), held_bytes + relay.buffer_bytes)
+        return Share(added(ns, relay.ns), held_bytes + relay.buffer_bytes)
 
     def sent_bytes(
         self, table: Table, layout: Layout, column_shards: Amount
@@ -181,7 +186,7 @@ class RowExchange:
             return ns
         # The marks travel back as the counts travelled out. Rows and gradients travel twice.
         again = {ID_TRANSFER: ids / 2, ROWS_AHEAD: outputs, GRADIENTS_BEHIND: gradients}
-        return _added(ns, {"lookup": c["lookahead_extra_ns"], **again})
+        return added(ns, {"lookup": c["lookahead_extra_ns"], **again})
 
     def looks_ahead(self, layout: Layout) -> bool:
         """Tell whether a layout's lookahead takes effect. Only `TrainPipeline` runs it."""
@@ -194,7 +199,7 @@ class RowExchange:
 
     def _batches(self, table: Table, layout: Layout, ranks: int) -> Traffic:
         blocks = layout.sharding.span(self._cluster)
-        return self._traffic.of(table, self._model.batch_size * ranks, blocks)
+        return self._cache.traffic(table, self._model.batch_size * ranks, blocks)
 
     def _id_bytes(self, table: Table, layout: Layout) -> Amount:
         return wire_id_bytes(table.rows) + _MARK_BYTES * self.looks_ahead(layout)
@@ -230,10 +235,9 @@ class RowExchange:
         }
         link_ns = self._hop_ns(table, layout, self._to_relay, rows, fresh, width)
         # The host's distinct rows are no more than those that it hands on.
-        return Share(_added(own_ns, link_ns), 2 * row_bytes + rows * _SORTING_ID_BYTES)
+        return Share(added(own_ns, link_ns), 2 * row_bytes + rows * _SORTING_ID_BYTES)
 
 
-@lru_cache(maxsize=16)
 def _as_looked_up(table: Table, on_cpu: bool) -> Table:
     """Describe the owner's kernel: FBGEMM's sequence kernel, or on CPU its faster pooled one."""
     pooling = Pooling.SUM if on_cpu else Pooling.NONE
@@ -243,8 +247,6 @@ def _as_looked_up(table: Table, on_cpu: bool) -> Table:
 
 def _within(count: Amount, most: Amount) -> Amount:
     """Keep a difference of two estimated counts between 0 and `most`."""
-    return np.minimum(np.maximum(count, 0.0), most)
-
-
-def _added(first: PhaseNs, second: PhaseNs) -> PhaseNs:
-    return first | {phase: first.get(phase, 0.0) + ns for phase, ns in second.items()}
+    if isinstance(count, float):  # NumPy's scalars would slow every later sum.
+        return min(max(count, 0.0), most)
+    return np.clip(count, 0.0, most)

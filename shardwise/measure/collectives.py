@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from shardwise.common.units import KIB, MIB
 from shardwise.devices.cluster import Cluster
-from shardwise.devices.device import DeviceKind
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import POINT_TO_POINT
 from shardwise.estimators.work import COLLECTIVES
@@ -30,62 +29,60 @@ _ROUNDS = 3
 _LATE_MS = 3.0
 
 
-def with_measured_links(cluster: Cluster) -> Cluster:
+def with_measured_links(cluster: Cluster, group: dist.ProcessGroup | None = None) -> Cluster:
     """Return `cluster` with its collectives as they run in this job. It takes a few seconds.
 
-    All ranks call this together, and get the same result. Each collective is timed on its own, so
-    the planner learns whether TorchRec's all-to-all is as fast as the exchange of distinct rows.
+    All ranks of `group` call this together, and get the same result. Each collective is timed on
+    its own, so the planner learns whether TorchRec's all-to-all is as fast as the exchange of
+    distinct rows. No new process group is made, so the link that is measured is the slowest.
     """
-    hosts, local = cluster.hosts, cluster.ranks_per_host
-    shapes = [shape for shape in sorted({(1, local), (hosts, local)}) if shape != (1, 1)]
-    if not shapes:
+    if cluster.world_size == 1:
         return cluster
+    group = group or dist.group.WORLD
+    # Double the size until the bytes, and not the latency, make a collective's time.
+    probe = CollectiveCase(POINT_TO_POINT, 16 * KIB, cluster.hosts, cluster.ranks_per_host)
+    most = _LARGEST_BYTES[rank_device(group).type] // cluster.world_size
+    while 2 * probe.part_bytes <= most and _time_ms(probe, group, 1) < _LONG_MS:
+        probe = probe._replace(part_bytes=2 * probe.part_bytes)
     fitted, held_out = [], []
-    for shape in shapes:
-        large = _large_part_bytes(cluster, *shape)
-        for name in (*COLLECTIVES, POINT_TO_POINT):
-            cases = [CollectiveCase(name, n, *shape) for n in (_SMALL_BYTES, large // 4, large)]
-            small, middle, top = [(case, _time_ms(case, cluster, _ROUNDS)) for case in cases]
-            fitted += [small, top]
-            held_out.append(middle)
-    found = [fitted_links(cluster, fitted, held_out, dist.get_backend())]
-    dist.broadcast_object_list(found, device=rank_device())
+    for name in (*COLLECTIVES, POINT_TO_POINT):
+        sizes = _SMALL_BYTES, probe.part_bytes // 2, probe.part_bytes
+        cases = [probe._replace(name=name, part_bytes=size) for size in sizes]
+        small, middle, large = [(case, _time_ms(case, group, _ROUNDS)) for case in cases]
+        fitted += [small, large]
+        held_out.append(middle)
+    found = [fitted_links(cluster, fitted, held_out, dist.get_backend(group))]
+    dist.broadcast_object_list(found, group=group, group_src=0, device=rank_device(group))
     return found[0]
 
 
-def _large_part_bytes(cluster: Cluster, hosts: int, local: int) -> int:
-    """Return a size of part at which the bytes, and not the latency, make a collective's time."""
-    case = CollectiveCase(POINT_TO_POINT, 16 * KIB, hosts, local)
-    most = _LARGEST_BYTES[rank_device().type] // (hosts * local)
-    while 2 * case.part_bytes <= most and _time_ms(case, cluster, 1) < _LONG_MS:
-        case = case._replace(part_bytes=2 * case.part_bytes)
-    return case.part_bytes
-
-
-def _time_ms(case: CollectiveCase, cluster: Cluster, rounds: int) -> float:
+def _time_ms(case: CollectiveCase, group: dist.ProcessGroup, rounds: int) -> float:
     """Return the time from the last rank's start to the last rank's end.
 
     It is the median, but for a small message the least, since any other work swamps that.
     """
-    trial, local = collective_trial(case, cluster.ranks_per_host), cluster.ranks_per_host
-    on_gloo = cluster.kind is DeviceKind.CPU and case.hosts > 1
-    small = case.part_bytes <= _SMALL_BYTES
-    late_ms = _LATE_MS if on_gloo and not small else 0.0
-    waits_ms = late_ms * (dist.get_rank() // local % 2)
-    if not on_gloo:
+    trial, small = _trial(case, group), case.part_bytes <= _SMALL_BYTES
+    on_cpu = rank_device(group).type == "cpu"
+    late_ms = _LATE_MS if on_cpu and case.hosts > 1 and not small else 0.0
+    waits_ms = late_ms * (group.rank() // case.local % 2)
+    if not on_cpu:
         trial()  # NCCL connects its peers at their first message.
     times = []
-    for _ in range(rounds * (1 + 2 * small)):
-        max_over_ranks(0.0)
-        time.sleep(waits_ms / 1e3)
-        times.append(max_over_ranks(trial()[0] + waits_ms - late_ms))
+    for _ in range(rounds * (3 if small else 1)):
+        max_over_ranks(0.0, group)
+        if waits_ms:
+            time.sleep(waits_ms / 1e3)
+        times.append(max_over_ranks(trial()[0] + waits_ms - late_ms, group))
     return min(times) if small else float(np.median(times))
 
 
 def collective_trial(case: CollectiveCase, ranks_per_host: int) -> Trial:
     """Return a trial of one collective. All ranks make it, and run it, together."""
-    device = rank_device()
-    group = _own_group(dist.group.WORLD, case.hosts, case.local, ranks_per_host)
+    return _trial(case, _own_group(case.hosts, case.local, ranks_per_host))
+
+
+def _trial(case: CollectiveCase, group: dist.ProcessGroup) -> Trial:
+    device = rank_device(group)
     part = torch.zeros(case.part_bytes // 4, device=device)
     whole, other = part.repeat(group.size()), part.repeat(group.size())
     sizes = [len(part)] * group.size()
@@ -106,16 +103,14 @@ def collective_trial(case: CollectiveCase, ranks_per_host: int) -> Trial:
 
 
 @functools.cache
-def _own_group(
-    world: dist.ProcessGroup, hosts: int, local: int, ranks_per_host: int
-) -> dist.ProcessGroup:
+def _own_group(hosts: int, local: int, ranks_per_host: int) -> dist.ProcessGroup:
     """Cut the world into groups of `local` ranks on each of `hosts`, and return this rank's.
 
     All the groups then work at once, and compete for the links as they do in a step.
     """
-    if hosts * local == world.size():
-        return world
-    grid = np.arange(world.size()).reshape(-1, ranks_per_host)
+    if hosts * local == dist.get_world_size():
+        return dist.group.WORLD
+    grid = np.arange(dist.get_world_size()).reshape(-1, ranks_per_host)
     corners = itertools.product(range(0, len(grid), hosts), range(0, ranks_per_host, local))
     groups = [grid[h : h + hosts, r : r + local].ravel().tolist() for h, r in corners]
     return dist.new_subgroups_by_enumeration(groups)[0]
