@@ -31,6 +31,8 @@ NOISE = 0.05
 #: How hard a constant that the cases say little about is held to its starting value.
 PULL = 1e-3
 TINY_BYTES = 16 * KIB
+#: The weight of one cluster's all-to-alls: about that of its other collectives.
+CLUSTER_WEIGHT = 5
 #: Round guesses. Starting from the shipped constants would let the cases left out into the fit.
 START = Constants(
     Links(share=0.8, own_part=0.5, start_ns=1e4, peer_ns=500, hop_ns=500, fill_ns=5),
@@ -117,12 +119,12 @@ def main():
     try:
         timed = cases.collective_rows(folder)
         kernels, steps = cases.kernels(folder), cases.steps(folder)
-        unseen = cases.under_torch(folder)
+        unseen, oracle = cases.under_torch(folder), cases.large_all_to_alls(folder)
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing. See benchmarks/results/gpu_costs.md.")
     nvlink, pcie = cases.one_host(timed, True, "device"), cases.one_host(timed, False, "ranks")
     families = cases.one_host(timed, True, "family")
-    hosts = cases.many_hosts(timed)
+    hosts, rack = cases.many_hosts(timed, oracle), cases.one_rack(oracle)
 
     repeats = evenly(nvlink.rows, "device", "ranks", "collective", "buffer_bytes")
     weights = by_size(nvlink.rows) * repeats
@@ -132,12 +134,17 @@ def main():
     fitted = fit_and_test("pcie", fitted, pcie, pcie.rows.family != "L40S")
     # One cluster has half of the rows, and few jobs have more than 128 ranks.
     weights = evenly(hosts.rows, "network") ** 0.5 * np.where(hosts.rows.ranks <= 128, 1, 0.2)
+    # All-to-alls differ more between clusters than within one, so each cluster counts once.
+    direct = large(hosts.rows).query("collective == 'all_to_all'")
+    votes = weights[direct.index]
+    weights[direct.index] = CLUSTER_WEIGHT * votes / votes.groupby(direct.network).transform("sum")
     fitted = fit_and_test("network", fitted, hosts, weights, ("start_ns", "hop_ns", "peer_ns"))
     fitted = fit_and_test("lookups", fitted, kernels, kernels.rows.part != "both")
     fitted = fit_and_test("copies", fitted, steps, np.ones(len(steps.rows)))
 
     for column, constants in (("left_out", fitted), ("shipped", FITTED)):
-        unseen.rows[column] = abs(unseen.estimate_ms(constants) / unseen.rows.ms - 1)
+        for found in (unseen, rack):
+            found.rows[column] = abs(found.estimate_ms(constants) / found.rows.ms - 1)
 
     for group in fitted:
         values = ", ".join(f"{name}={value:.3g}" for name, value in group._asdict().items())
@@ -166,6 +173,17 @@ def main():
             *by(large(near), "network"),
             ("up to 128 ranks, every size", near),
             ("more than 128 ranks, 1 MiB and more", large(far)),
+        ],
+    )
+    direct = large(hosts.rows).query("collective == 'all_to_all'")
+    medians = direct.groupby("network")[["left_out", "shipped"]].median()
+    print_errors(
+        "all-to-alls across hosts, 1 MiB and more",
+        [
+            ("every case", direct),
+            ("the median of each cluster", medians),
+            *by(direct, "network"),
+            ("inside one NVLink rack", rack.rows),
         ],
     )
     both, parts = (kernels.rows.query(f"part {test} 'both'") for test in ("==", "!="))

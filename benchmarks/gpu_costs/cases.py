@@ -26,8 +26,10 @@ from shardwise.estimators.work import price_ns
 NETWORK_GB_S = {
     "Polaris": 12.5,
     **dict.fromkeys(("Sophia", "Alps", "Azure", "OCI B4.8"), 25.0),
-    **dict.fromkeys(("AWS", "GCP", "OCI MI300X"), 50.0),
+    **dict.fromkeys(("AWS", "GCP", "OCI MI300X", "OCI MI355X", "OCI GB200"), 50.0),
+    **dict.fromkeys(("OCI B300", "OCI GB300"), 100.0),
 }
+RACKS = {"one": 1, "two": 2, "three": 3}
 #: Devices of one family share their links, so the stricter test leaves them out of a fit together.
 FAMILIES = {"a1": "A100", "h1": "Hopper", "h2": "Hopper", "b2": "Blackwell", "b3": "Blackwell"}
 FAMILIES |= {"gb": "Blackwell", "gh": "Hopper", "rt": "RTX PRO 6000", "l4": "L40S"}
@@ -81,21 +83,45 @@ def under_torch(folder):
     return collectives(rows.assign(ms=rows.time_us / 1e3, network="none"))
 
 
-def many_hosts(rows):
-    rows = rows[rows.ranks > rows.ranks_per_host]
+def large_all_to_alls(folder):
+    """Oracle's all-to-alls of 8 GiB. Each device is a cluster, and each rack an NVLink domain."""
+    rows = pd.read_csv(folder / "all_to_all_large.csv")
+    local = np.where(rows.device.str.startswith("GB"), 4, 8)
+    racks = rows.fabric.str.split().str[0].map(RACKS).fillna(rows.hosts).astype(int)
+    return rows.assign(
+        # The catalogue has no MI355X. Only its network, which sets these times, bears on them.
+        device=rows.device.replace("MI355X", "MI300X"),
+        network="OCI " + rows.device,
+        ranks=rows.hosts * local,
+        ranks_per_host=local,
+        domain_hosts=rows.hosts // racks,
+        collective="all_to_all",
+        ms=rows.time_us / 1e3,
+    )
+
+
+def many_hosts(rows, large):
+    rows = rows[rows.ranks > rows.ranks_per_host].assign(domain_hosts=1)
+    rows = pd.concat([rows, large[large.hosts > large.domain_hosts]])
     return collectives(rows.assign(fold=rows.network))
+
+
+def one_rack(large):
+    """All-to-alls among the hosts of an NVLink domain, which are never fitted."""
+    return collectives(large[large.hosts == large.domain_hosts])
 
 
 def collectives(rows):
     rows = rows.reset_index(drop=True)
-    groups = rows.groupby(["device", "network", "ranks", "ranks_per_host", "collective"]).indices
+    shape = ["ranks", "ranks_per_host", rows.get("domain_hosts", np.ones(len(rows), int))]
+    groups = rows.groupby(["device", "network", *shape, "collective"]).indices
     parts = (rows.buffer_bytes / rows.ranks).to_numpy()
 
     def estimate_ms(constants):
         ms, defaults = np.empty(len(rows)), functools.cache(accelerator.defaults)
-        for (name, network, ranks, local, call), at in groups.items():
+        for (name, network, ranks, local, domain_hosts, call), at in groups.items():
             c = defaults(device_of(name, network), local, constants)
-            ms[at] = collective(call, c, ranks // local, local).ms(parts[at])
+            ms[at] = collective(call, c, ranks // local, local, domain_hosts).ms(parts[at])
         return ms
 
     return Cases(rows, estimate_ms)
@@ -165,7 +191,9 @@ def _step_ms(row, constants):
     layout = Layout(Sharding.ROW_WISE, Kernel.FUSED, (128,), dedup="dedup" in row.plan)
     placements = [Placement(t.name, t.rows, layout, tuple(range(row.ranks))) for t in tables]
     c = accelerator.defaults(cluster.devices[0], row.ranks, constants)
-    step_ms = cost_plan(model, cluster, placements, Estimator(model, cluster, c)).step_ms
+    step_ms = cost_plan(
+        model, cluster, placements, Estimator(model, cluster, c, stock=True)
+    ).step_ms
     # The script also joins the outputs and sums them: a read, a write and a read.
     output_bytes = batch_size * len(tables) * 10 * 128 * 4
     return step_ms + 3 * output_bytes * c["output_byte_ns"] / 1e6

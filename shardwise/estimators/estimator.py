@@ -74,7 +74,7 @@ class Estimator:
         self._devices: dict[Device, tuple[backends.Kernels, Coefficients]] = {}
         self._cache = TableCache()
         self._bags = bag_exchange.BagExchange(model, cluster, self._c, self._cache, stock)
-        self._rows = row_exchange.RowExchange(model, cluster, self._c, self._cache)
+        self._rows = row_exchange.RowExchange(model, cluster, self._c, self._cache, stock)
         self._fixed_costs: dict[Hashable, tuple[FixedCost, ...]] = {}
         self._stack: StackedTables | None = None
         self._buffers = Buffers(model, cluster.kind, holds_gradients=not stock)

@@ -32,17 +32,17 @@ class Pcie(NamedTuple):
 
 
 class Network(NamedTuple):
-    """NCCL between hosts, fitted to the logs of nccl-tests on eight clusters."""
+    """NCCL between hosts, fitted to the logs of nccl-tests on twelve clusters."""
 
     #: The share of the network cards' peak that an all-to-all reaches.
-    all_to_all_share: float = 0.717
+    all_to_all_share: float = 0.885
     #: The latency of using the network at all, of each hop between hosts, and of each far peer.
     start_ns: float = 7_350.0
     hop_ns: float = 5_150.0
     peer_ns: float = 4_620.0
     #: What a chunk waits at each host. Filling the pipeline takes the geometric mean of these
     #: waits and of the bytes' time on the network.
-    chunk_ns: float = 118_000.0
+    chunk_ns: float = 117_000.0
 
 
 class Lookups(NamedTuple):

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.core.layout import Layout
+from shardwise.core.layout import Layout, Sharding
 from shardwise.core.model import Model
 from shardwise.core.table import Pooling, Table
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.device import DeviceKind
 from shardwise.estimators.exchange import PhaseNs, Share, TableCache, added, on_the_wire
-from shardwise.estimators.memory import FLOAT_BYTES, wire_id_bytes
+from shardwise.estimators.memory import FLOAT_BYTES, ID_BYTES, wire_id_bytes
 from shardwise.estimators.routes import Route, Routes, wire_share
 from shardwise.estimators.schedule import GRADIENTS_BEHIND, ID_TRANSFER, ROWS_AHEAD
 from shardwise.estimators.work import Amount, Coefficients, Traffic
@@ -59,11 +59,15 @@ class Asked(NamedTuple):
 class RowExchange:
     """The `Exchange` of the tables that use dedup."""
 
-    def __init__(self, model: Model, cluster: Cluster, c: Coefficients, cache: TableCache) -> None:
+    def __init__(
+        self, model: Model, cluster: Cluster, c: Coefficients, cache: TableCache, stock: bool
+    ) -> None:
+        """Prepare the costs. Under `stock` they are those of TorchRec's `use_index_dedup`."""
+        self._stock = stock
         self._model, self._cluster, self._c, self._cache = model, cluster, c, cache
         self._train, self._wire = not model.inference, wire_share(model)
         routes = Routes(model, cluster, c)
-        self._direct = routes.dedup()
+        self._direct = routes.of(Sharding.TABLE_WISE, pooled=False) if stock else routes.dedup()
         self._to_relay, self._from_relay = routes.per_host()
 
     def asked(self, table: Table, layout: Layout, ranks: int = 1) -> Asked:
@@ -104,6 +108,9 @@ class RowExchange:
         ns = self._hop_ns(table, layout, route, rows, fresh, width)
         ns["id_exchange"] = rows * c["receive_id_ns"] + rows * c["receive_bag_ns"]
         ns["lookup"], held_bytes = c["dedup_shard_ns"], fresh * (width * FLOAT_BYTES)
+        if self._stock:  # Its kernels take the ids feature by feature, and not as they arrived.
+            copy_ns = rows * (width * FLOAT_BYTES * c["sequence_copy_byte_ns"])
+            ns = added(ns, {"output_exchange": copy_ns, "gradient_exchange": copy_ns * self._train})
         if self.looks_ahead(layout):  # The shard is read twice, and its requests are marked.
             ns["lookup"] *= 2
             ns["id_exchange"] = ns["id_exchange"] + rows * c["lookahead_row_ns"]
@@ -202,6 +209,8 @@ class RowExchange:
         return self._cache.traffic(table, self._model.batch_size * ranks, blocks)
 
     def _id_bytes(self, table: Table, layout: Layout) -> Amount:
+        if self._stock:
+            return ID_BYTES
         return wire_id_bytes(table.rows) + _MARK_BYTES * self.looks_ahead(layout)
 
     def _hop_ns(
