@@ -14,7 +14,6 @@ Each case replaces its line in results/race.csv.
 import argparse
 import contextlib
 import copy
-import functools
 import gc
 import logging
 import os
@@ -23,6 +22,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +40,7 @@ from benchmarks import rival
 from shardwise.common.files import write_text
 from shardwise.measure.scaling import cap_rows
 from shardwise.measure.synthetic import Tables, draw_batch
-from shardwise.measure.timing import max_over_ranks
+from shardwise.measure.timing import max_over_ranks, take_turns
 
 RESULTS = Path(__file__).parent / "results" / "race.csv"
 CPU = torch.device("cpu")
@@ -172,14 +172,13 @@ def race(case: Case, gbit: float, rounds: int) -> dict[str, float]:
     ]
     count = CHECKED_STEPS + rounds * (1 + TIMED_STEPS) + SPARE_BATCHES
     steps = [
-        functools.partial(pipeline.progress, iter(list(case.batches(rank, count))))
-        for pipeline in pipelines
+        partial(pipeline.progress, iter(list(case.batches(rank, count)))) for pipeline in pipelines
     ]
 
     expected = unsharded_logits(module, case)
     for step in steps:
         torch.testing.assert_close([step() for _ in expected], expected, rtol=1e-3, atol=1e-4)
-    ours, theirs = np.transpose([[turn_ms(step) for step in steps] for _ in range(rounds)])
+    ours, theirs = np.array(take_turns([partial(turn_ms, step) for step in steps], rounds))
     for step in steps:  # Leave no exchange half done for the next case.
         with contextlib.suppress(StopIteration):
             while True:

@@ -11,6 +11,7 @@ import argparse
 import statistics
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from shardwise.measure.pinning import pin_rank
 from shardwise.measure.run import WARMUP_STEPS, EmbeddingStep, Timing, timed_ms
 from shardwise.measure.scaling import cap_rows, max_rows_within
 from shardwise.measure.synthetic import Tables, draw_batch, with_plain_names
+from shardwise.measure.timing import take_turns
 
 MODELS = ("criteo-kaggle", "mlperf-dlrm", "tzrec-taobao")
 STRATEGIES = ("ilp", "table_wise", "row_wise", "column_wise")
@@ -57,11 +59,11 @@ def overhead(plan, steps):
             optimizer.step()
             optimizer.zero_grad()
 
-    def time_ms(step, index):
-        batch = draw_batch(model, np.random.default_rng([index, dist.get_rank()]))
-        return timed_ms(lambda: step(batch))
+    def timer(step):
+        rng = np.random.default_rng(dist.get_rank())
+        return lambda: timed_ms(partial(step, draw_batch(model, rng)))
 
-    return take_turns(lambda i: time_ms(theirs, i), lambda i: time_ms(ours, i), steps), 0.0
+    return warm_times([timer(theirs), timer(ours)], steps), 0.0
 
 
 def compiling(plan, steps):
@@ -72,15 +74,11 @@ def compiling(plan, steps):
     compiled.time_ms()
     first_s = time.perf_counter() - start
     eager.time_ms()
-    return take_turns(lambda _: eager.time_ms(), lambda _: compiled.time_ms(), steps), first_s
+    return warm_times([eager.time_ms, compiled.time_ms], steps), first_s
 
 
-def take_turns(base, other, steps):
-    times = {base: [], other: []}
-    for index in range(WARMUP_STEPS + steps):
-        for side in (base, other) if index % 2 else (other, base):
-            times[side].append(side(index))
-    return [each[WARMUP_STEPS:] for each in times.values()]
+def warm_times(sides, steps):
+    return [times[WARMUP_STEPS:] for times in take_turns(sides, WARMUP_STEPS + steps)]
 
 
 def main():
