@@ -1,6 +1,7 @@
 """Estimated against measured embedding steps on 2 gloo ranks, and our plan against TorchRec's.
 
     python -m benchmarks.step_accuracy [--device FILE] [--save FILE] [WORKLOAD ...]
+    benchmarks/two_hosts 1 python -m benchmarks.step_accuracy ...     # a rank on each of two hosts
 
 Without --device the machine is calibrated first. Calibration times synthetic models only, so none
 of these was fitted. Each model's longest tables are cut until its weights fit --weights. Figures
@@ -10,6 +11,7 @@ combine passes that lie minutes apart, at the pace of the median pass.
 import argparse
 import itertools
 import json
+import os
 import warnings
 from pathlib import Path
 
@@ -20,7 +22,7 @@ import shardwise as sw
 from shardwise.api import STRATEGIES
 from shardwise.common.units import parse_bytes
 from shardwise.estimators.fitting import Errors
-from shardwise.measure.launch import launch
+from shardwise.measure.launch import launch, speaks_for_all, under_torchrun
 from shardwise.measure.sampling import prepare_rank, time_steps
 from shardwise.measure.scaling import cap_rows, max_rows_within
 from shardwise.planner.random_plans import random_plan
@@ -47,6 +49,10 @@ def plans_for(model, cluster, count, rng):
             distinct.setdefault(plan.tables, plan)
     duel = [distinct[named[strategy].tables] for strategy in ("ilp", "torchrec")]
     return duel, list(distinct.values())
+
+
+def as_given(value):
+    return value
 
 
 def time_on_rank(plans, rounds):
@@ -85,13 +91,18 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    cluster = sw.Cluster.of(args.device or sw.calibrate("cpu", RANKS), RANKS)
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else RANKS
+    cluster = sw.Cluster.of(args.device or sw.calibrate("cpu", RANKS), RANKS, ranks_per_host=local)
     rng, trials = np.random.default_rng(args.seed), []
     for workload in args.workloads:
         model = sw.load_model(workload, batch_size=args.batch_size)
         model = cap_rows(model, max_rows_within(model, args.weights))
         trials.append(plans_for(model, cluster, args.plans, rng))
+    if under_torchrun():  # Every rank takes the first one's plans, and its order of turns.
+        trials, rng = launch(as_given, RANKS, (trials, rng))[0]
     passes = [[one_pass(*trial, args.rounds, rng) for trial in trials] for _ in range(args.passes)]
+    if not speaks_for_all():
+        return
 
     print(f"{cluster.provenance()}; batch {args.batch_size:,} for each rank\n")
     print(
@@ -118,6 +129,10 @@ def main():
     measured, predicted = np.concatenate(list(points.values()), axis=1)
     errors = Errors.of(predicted, measured)
     print(f"\n{len(measured)} plans: median error {errors.median:.1%}, 90th {errors.p90:.1%}")
+    plain = sw.Cluster.of(cluster.devices[0].replace(calibration=None), RANKS, ranks_per_host=local)
+    defaults = [sw.evaluate(plan, cluster=plain).step_ms for _, plans in trials for plan in plans]
+    errors = Errors.of(defaults, measured)
+    print(f"With the default coefficients: median {errors.median:.1%}, 90th {errors.p90:.1%}")
     print(f"Spearman: median {np.median(ranks):.2f}, least {min(ranks):.2f}")
     if retests:
         print(f"Spearman of one measured pass with another: median {np.median(retests):.2f}")

@@ -15,7 +15,7 @@ from shardwise.planner.cost_models import costs_for
 from shardwise.planner.explain import Alternative, alternatives
 from shardwise.planner.imported import PlanSource, as_plan
 from shardwise.planner.limits import binding
-from shardwise.reports import dedup, figures, wording
+from shardwise.reports import dedup, figures, hiding, wording
 from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.plan import phases
@@ -122,6 +122,7 @@ class _Bottleneck(Report):
                 f"(mean rank: {figure(mean_ms)})",
             ),
             *dedup.plan_facts(plan),
+            *hiding.plan_facts(plan),
             ("Memory", wording.describe_memory(plan)),
             ("Device", plan.cluster.provenance()),
         ]
@@ -177,6 +178,8 @@ class _Choice(Report):
                 "ranks": option.ranks,
                 "reason": option.refusal,
                 "dedup": option.layout.dedup,
+                "lookahead": option.layout.lookahead,
+                "per_host": option.layout.per_host,
             }
             for option in self.options
         ]
@@ -203,6 +206,7 @@ class _Choice(Report):
             ("Placed", f"{wording.describe_placement(placement)}, {placement.kernel} kernel"),
             *[("Whole", ONE_COLUMN_SHARD)] * whole,
             *dedup.table_facts(plan, self.table),
+            *hiding.table_facts(plan, self.table),
             ("Why", self._verdict()),
             wording.step_facts(plan)[0],
             ("Device", plan.cluster.provenance()),

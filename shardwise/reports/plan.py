@@ -5,7 +5,7 @@ from collections import Counter
 
 from shardwise.common.units import format_bytes
 from shardwise.core.plan import Plan
-from shardwise.reports import dedup, figures, wording
+from shardwise.reports import dedup, figures, hiding, wording
 from shardwise.reports.document import Bar, Cell, Grid, Section
 from shardwise.reports.figures import fill, weight_bytes
 from shardwise.reports.text import counted, figure, rank_ranges
@@ -34,6 +34,7 @@ def summary(plan: Plan) -> Section:
         ("Model", wording.describe_model(plan.model)),
         ("Sharding", ", ".join(f"{count:,} {name}" for name, count in types.most_common())),
         *dedup.plan_facts(plan),
+        *hiding.plan_facts(plan),
         ("Memory", wording.describe_memory(plan)),
     ]
     if host_bytes := figures.host_bytes(plan):

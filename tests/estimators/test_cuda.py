@@ -22,8 +22,9 @@ def passes_ms(batch_size=2**20, kernel="fused", optimizer="sgd", **fields):
 
 
 def test_host_memory_is_read_for_most_ids_and_written_back_for_little_more():
-    measured = passes_ms(kernel="fused_uvm", optimizer="adam", zipf=1.05)
-    assert measured == pytest.approx([7.81, 12.55], rel=0.2)
+    estimated_ms = passes_ms(kernel="fused_uvm", optimizer="adam", zipf=1.05)
+    published_ms = [7.81, 12.55]  # Among the timings that the constants are fitted to.
+    assert estimated_ms == pytest.approx(published_ms, rel=0.2)
 
 
 def test_a_small_backward_pass_waits_for_the_host():
