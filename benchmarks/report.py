@@ -26,8 +26,8 @@ from shardwise.common.files import write_text
 from shardwise.common.installation import has_runtime
 from shardwise.devices.detect import this_cpu
 from shardwise.estimators.costing import fault
+from shardwise.estimators.uncertainty import is_tie
 from shardwise.reports.document import Grid, Section
-from shardwise.reports.figures import is_tie
 from shardwise.reports.markdown import markdown
 from shardwise.reports.text import figure
 

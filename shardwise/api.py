@@ -45,6 +45,8 @@ def plan(
 ) -> Plan:
     """Find the plan with the shortest estimated step, and a proven bound on any other.
 
+    Among plans within 1% of the fastest found, it returns the plainest.
+
     Args:
         model: The tables, and how they are trained.
         cluster: The ranks to place them on.
@@ -53,7 +55,7 @@ def plan(
         time_limit: Seconds, after which the best plan so far is returned.
         previous: The plan that runs today, in any form that `evaluate` takes. The new plan then
             counts the cost of moving from it. With neither of the next two arguments, it makes
-            the smallest move that brings nearly all of the gain.
+            the smallest move that brings nearly all of the gain, and none for a gain under 3%.
         move_budget: The most bytes to move, as a number or as text such as "20GiB".
         payback_steps: Move only what pays back within this many steps.
         torchrec: What a TorchRec job has on, by the keys "dedup" (its `use_index_dedup`),
@@ -134,7 +136,8 @@ def evaluate(
     )
     if (model, cluster) != (plan.model, plan.cluster):
         check_placements(tables, model, cluster)
-    fresh = cost_plan(model, cluster, tables, costs_for(cost_model, model, cluster))
+    costs = costs_for(cost_model, model, cluster, stock=plan.strategy == "torchrec")
+    fresh = cost_plan(model, cluster, tables, costs)
     return plan if _same_figures(fresh, plan) else replace(fresh, strategy=plan.strategy)
 
 

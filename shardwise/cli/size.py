@@ -37,6 +37,12 @@ from shardwise.reports.scaling import size
     help="The longest estimated step to accept. Without it, the tables need only fit.",
 )
 @click.option(
+    "--samples-per-s",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The fewest estimated samples a second to accept, over all ranks, such as 7M.",
+)
+@click.option(
     "--max-world-size",
     type=click.IntRange(1, MAX_WORLD_SIZE),
     default=MOST_RANKS,
@@ -56,6 +62,7 @@ from shardwise.reports.scaling import size
 def command(
     device: list[str],
     step_ms: float | None,
+    samples_per_s: int | None,
     max_world_size: int,
     global_batch_size: int | None,
     price: Any,
@@ -64,7 +71,7 @@ def command(
     everything: bool,
     **options: Any,
 ) -> None:
-    """Find the fewest devices that hold MODEL or meet a step time, with the scaling curve.
+    """Find the fewest devices that hold MODEL or meet a speed, with the scaling curve.
 
     Tables stay in device memory unless --host-memory is given.
     """
@@ -79,6 +86,7 @@ def command(
             model,
             devices,
             step_ms=step_ms,
+            samples_per_s=samples_per_s,
             max_world_size=max_world_size,
             global_batch_size=global_batch_size,
             price=price,
@@ -87,4 +95,4 @@ def command(
         )
     emit(scaling, as_json, output, everything)
     if not any(scaling.fewest.values()):
-        raise NoPlanError("no device meets the goal. Raise --max-world-size or --step-ms.")
+        raise NoPlanError("no device meets the goal. Raise --max-world-size, or lower the goal.")

@@ -11,7 +11,6 @@ from shardwise.common.files import PathLike, write_text
 from shardwise.core import rules
 from shardwise.core.layout import Placement
 from shardwise.core.model import Model
-from shardwise.devices.accuracy import step_error
 from shardwise.devices.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -63,15 +62,18 @@ class Plan:
     inter_host_bytes: int = 0
     #: Assumptions and side effects that the user should know of.
     notes: tuple[str, ...] = ()
+    #: The step of the best plan found without dedup. None: dedup is not used, or none was sought.
+    without_dedup_ms: float | None = None
     #: The file was changed after it was saved, so its figures may describe another plan.
     edited: bool = field(default=False, compare=False)
 
     def __repr__(self) -> str:
         counted = self.model.has_dense_time and self.cost_model == "shardwise"
         caveat = "" if counted else ", dense time left out"
+        step_ms = float(f"{self.step_ms:.3g}")
         return (
             f"<Plan for {self.model.name!r}: {len(self.tables):,} tables on "
-            f"{self.cluster.world_size} ranks, estimated step {self.step_ms:.3f} ms{caveat}>"
+            f"{self.cluster.world_size} ranks, estimated step {step_ms:g} ms{caveat}>"
         )
 
     @cached_property
@@ -88,8 +90,10 @@ class Plan:
 
     @property
     def step_range_ms(self) -> tuple[float, float]:
-        """Return where the real step typically lies, from the error measured on such clusters."""
-        return step_error(self.cluster).range_ms(self.step_ms)
+        """Return where the real step typically lies, from the error measured for each part."""
+        from shardwise.estimators.uncertainty import step_range_ms
+
+        return step_range_ms(self)
 
     @property
     def samples_per_s(self) -> float:

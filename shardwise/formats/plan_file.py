@@ -64,6 +64,7 @@ class _Plan(Record):
     intra_host_bytes: NonNegativeInt = 0
     inter_host_bytes: NonNegativeInt = 0
     notes: tuple[str, ...] = ()
+    without_dedup_ms: NonNegativeFloat | None = None
     ranks: tuple[_Rank, ...]
     cluster: Cluster
     model: Model

@@ -12,7 +12,7 @@ import numpy as np
 from shardwise.core.layout import Layout, Sharding
 from shardwise.estimators.cost import Ints
 from shardwise.planner.options import MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import EFFORT
 from shardwise.planner.problem import Problem
 from shardwise.planner.search.greedy import Placer
 from shardwise.planner.state import State
@@ -76,7 +76,7 @@ def may_beat(problem: Problem, name: str, step_ms: float) -> bool:
     """Tell whether a baseline could fit and beat `step_ms`, if it placed its shards perfectly."""
     rule = BASELINES[name]
     liked = _ranked(problem, rule)[problem.class_start[problem.item_class]]
-    falls_back = rule.splits and len(liked) <= PARAMETERS.baseline_items
+    falls_back = rule.splits and len(liked) <= EFFORT.baseline_items
     if falls_back and not problem.is_ample(liked):
         return True
     if problem.even_load[MEMORY, liked].sum() > problem.capacity.mean():

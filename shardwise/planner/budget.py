@@ -13,7 +13,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from shardwise.common.errors import InputError
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import EFFORT
 
 #: Seconds, when the caller sets no limit.
 SAFETY_LIMIT_S = 600.0
@@ -61,7 +61,7 @@ class Budget:
 
     def spend(self, calls: float, cells: float) -> None:
         """Count work that makes about so many calls to NumPy, and passes over so many numbers."""
-        self.work += calls * PARAMETERS.call_work + cells * PARAMETERS.cell_work
+        self.work += calls * EFFORT.call_work + cells * EFFORT.cell_work
 
     def tell(self, line: str) -> None:
         """Show a line of progress, if the caller asked for any."""

@@ -12,10 +12,10 @@ from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.planner import enumerator
 from shardwise.planner.checks import ALLOW_INEXACT
-from shardwise.planner.cost_models import costs_for
+from shardwise.planner.cost_models import costs_of
 from shardwise.planner.formulation import build
 from shardwise.planner.options import MEMORY
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import REINSERTION
 from shardwise.planner.search.greedy import Placer
 from shardwise.planner.search.score import Scorer
 from shardwise.planner.state import State
@@ -78,7 +78,7 @@ def _legal_layouts(plan: Plan, table: Table) -> list[Alternative]:
     problem = build(
         model.replace(tables=tables, constraint=UNCONSTRAINED),
         plan.cluster,
-        costs_for(plan.cost_model, model, plan.cluster),
+        costs_of(plan),
         offload=True,
         given={name: (each.layout,) for name, each in others.items()},
         extra={table.name: placement.layout},
@@ -86,7 +86,7 @@ def _legal_layouts(plan: Plan, table: Table) -> list[Alternative]:
     )
     rest, item, options = State.of(problem, others), plan.tables.index(placement), problem.options
     scorer = Scorer(problem, plan.step_ms)
-    widths = scorer.widths(np.maximum(rest.peaks, plan.step_ms), PARAMETERS.search_softness)
+    widths = scorer.widths(np.maximum(rest.peaks, plan.step_ms), REINSERTION.search_softness)
     placer = Placer(rest, widths, scorer.prices(scorer.path_ms(rest, np.append(rest.peaks, 0))))
     largest = np.maximum.reduceat(problem.loads[MEMORY, 0], problem.type_start)
     found = []

@@ -16,7 +16,7 @@ from shardwise.estimators.objective import Objective, objective_of
 from shardwise.planner import enumerator
 from shardwise.planner.budget import one_thread
 from shardwise.planner.options import MEMORY, TIME, OptionBuilder, joined
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import ENUMERATION
 from shardwise.planner.problem import Problem
 
 
@@ -175,7 +175,7 @@ def _largest_tables(model: Model) -> set[Hashable]:
     sizes = sizes[:, :-1] * sizes[:, -1:]
     shares = (sizes / sizes.sum(axis=0).clip(1e-30)).max(axis=1)
     keys = list(tables)
-    return {keys[i] for i in np.argsort(-shares, kind="stable")[: PARAMETERS.large_tables]}
+    return {keys[i] for i in np.argsort(-shares, kind="stable")[: ENUMERATION.large_tables]}
 
 
 def _merge_phases(loads: Floats) -> tuple[Floats, Floats]:

@@ -93,7 +93,7 @@ def cost_torchrec_job(
 ) -> Plan:
     """Cost TorchRec's placements as its job runs them, or at their best where that is not known."""
     as_run = settings.model_as_run(model, placements)
-    costs = costs_for(cost_model, as_run, cluster)
+    costs = costs_for(cost_model, as_run, cluster, stock=True)
     ways = settings.candidates(model, cluster, placements)
     plans = [cost_plan(as_run, cluster, way, costs) for way in ways]
     plan = min(plans, key=lambda each: (bool(fault(each)), each.step_ms))

@@ -19,7 +19,7 @@ from shardwise.devices.cluster import Cluster
 from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.objective import objective_of
 from shardwise.planner.budget import Budget
-from shardwise.planner.cost_models import costs_for
+from shardwise.planner.cost_models import costs_for, costs_of
 from shardwise.planner.planning import Job, best_plan
 
 #: A change is named if it saves this share of the step. Less may be the luck of the search.
@@ -48,7 +48,7 @@ def binding(plan: Plan) -> list[str]:
             best = fresh
     found += [*_memory(best), *_rules(best), *_large_tables(plan)]
     means = np.mean([list(load.phase_ms.values()) for load in plan.ranks], axis=0)
-    objective = objective_of(costs_for(plan.cost_model, plan.model, plan.cluster))
+    objective = objective_of(costs_of(plan))
     waiting = max(0.0, 1 - float(objective.step_ms(means)) / plan.step_ms) if plan.step_ms else 0.0
     if waiting > _WAITING_SHARE:
         found.append(f"Ranks wait for each other for {waiting:.0%} of the step.")
@@ -147,7 +147,7 @@ def _breaks(field: str, table: Table, placement: Placement, model: Model) -> boo
 
 def _large_tables(plan: Plan) -> Iterator[str]:
     """Yield a sentence for each shard that is most of a long phase on the longest path."""
-    costs = costs_for(plan.cost_model, plan.model, plan.cluster)
+    costs = costs_of(plan)
     objective, peaks = objective_of(costs), np.array(list(plan.phase_ms.values()))
     means = np.mean([list(load.phase_ms.values()) for load in plan.ranks], axis=0)
     exposed = objective.weights[objective.longest_path(peaks)] * peaks
@@ -186,7 +186,11 @@ def _outside_help(plan: Plan) -> list[str]:
             for group in cluster.groups
         )
         changes["a network twice as fast"] = model, cluster.replace(groups=groups)
-    tried = {words: cost_plan(*job, plan.tables) for words, job in changes.items()}
+    stock = plan.strategy == "torchrec"
+    tried = {
+        words: cost_plan(*job, plan.tables, costs_for(plan.cost_model, *job, stock))
+        for words, job in changes.items()
+    }
     return [
         f"What would help: {words}. The same placements then take {_instead(other, plan)}."
         for words, other in sorted(tried.items(), key=lambda pair: pair[1].step_ms)

@@ -25,7 +25,8 @@ from shardwise.estimators import bulk
 from shardwise.estimators.cost import CostModel, FixedCost, Floats, Ints
 from shardwise.estimators.costing import device_classes
 from shardwise.planner import enumerator
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import ENUMERATION
+from shardwise.planner.plainness import oddity
 
 #: The rows of a load.
 TIME, MEMORY, HOST = slice(0, -2), -2, -1
@@ -52,12 +53,13 @@ class Options(NamedTuple):
     #: Whether its shards must share a host.
     one_host: Mask
     offloads: Mask
+    dedups: Mask
     #: Whether it changes the optimizer's arithmetic without the user's leave.
     barred: Mask
     #: Whether it leaves some rank a shard with no rows.
     empty: Mask
-    #: How far it is from a whole table on one device, in column shards or their equivalent.
-    complexity: Floats
+    #: The share of a step that a plain layout instead is worth. See `plainness.py`.
+    oddity: Floats
 
     def take(self, indices: Any) -> "Options":
         """Return the options at `indices`."""
@@ -128,14 +130,7 @@ class OptionBuilder:
         def shared(value: Any) -> Any:
             return np.full(len(tables) * len(layouts), value)
 
-        shards, weights = counts.sum(axis=1), PARAMETERS.complexity
-        inexact = np.array([rules.changes_arithmetic(table, x, self._model) for x in layouts])
-        complexity = shards - 1.0 + weights.inexact * inexact + weights.dedup * first.dedup
-        complexity += weights.dedup * (first.lookahead + first.per_host)
-        complexity += weights.not_table_wise * (first.sharding is not Sharding.TABLE_WISE)
-        complexity += weights.offloaded * first.kernel.offloads
-        empty = rules.has_empty_shard(table, first.sharding, self._cluster)
-        complexity += weights.empty * empty
+        shards = counts.sum(axis=1)
         return Options(
             table_class=np.repeat(classes, len(layouts)),
             layouts=per_layout(np.fromiter(((each,) for each in layouts), object)),
@@ -148,9 +143,10 @@ class OptionBuilder:
             allowed_set=shared(self._allowed_set(self._model.constraint_of(table).ranks, span)),
             one_host=per_layout((shards > 1) & (first.sharding is Sharding.TABLE_COLUMN_WISE)),
             offloads=shared(first.kernel.offloads),
+            dedups=shared(first.dedup),
             barred=per_layout([each in barred for each in layouts]),
-            empty=shared(empty),
-            complexity=per_layout(complexity),
+            empty=shared(rules.has_empty_shard(table, first.sharding, self._cluster)),
+            oddity=oddity(tables, layouts, self._model, self._cluster).ravel(),
         )
 
     def _add_types(self, block: Floats) -> int:
@@ -181,11 +177,11 @@ class OptionBuilder:
         for member in members[1:]:
             old, new = np.indices((len(sets), len(member.span))).reshape(2, -1)
             a, b = mixes.take(old), member.take(new)
-            summed = ("layouts", "common_ms", "common_bytes", "offloads", "complexity")
+            summed = ("layouts", "common_ms", "common_bytes", "offloads", "dedups", "oddity")
             mixes = a._replace(**{name: getattr(a, name) + getattr(b, name) for name in summed})
             load = load[..., old] + self._whole_loads(member)[..., new]
             sets = [sets[i] | known[k] for i, k in zip(old, b.fixed_set, strict=True)]
-            if len(sets) > PARAMETERS.most_group_options:
+            if len(sets) > ENUMERATION.most_group_options:
                 ms = load[TIME, 0].sum(axis=0) + self._cluster.world_size * mixes.common_ms.sum(1)
                 kept, complete = _best_mixes(ms, load[MEMORY, 0], sets), False
                 mixes, load, sets = mixes.take(kept), load[..., kept], [sets[i] for i in kept]
@@ -238,5 +234,5 @@ def _best_mixes(ms: Floats, size: Floats, fixed_sets: Sequence[frozenset[FixedCo
         if ms[index] < fastest.get(fixed_sets[index], np.inf):
             front.append(index)
             fastest[fixed_sets[index]] = ms[index]
-    picks = np.linspace(0, len(front) - 1, PARAMETERS.most_group_options).round().astype(int)
+    picks = np.linspace(0, len(front) - 1, ENUMERATION.most_group_options).round().astype(int)
     return np.unique(np.take(front, picks))

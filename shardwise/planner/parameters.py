@@ -1,28 +1,16 @@
-"""Every constant that tunes the search and the bound. None of them can make a bound untrue.
+"""The constants that tune the search and the bound, by stage. None can make a bound untrue.
 
 Shares are of the tables' part of the step, unless said otherwise. Work is counted, not timed, in
 units of about a millisecond on a server core.
 """
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-
-class Complexity(NamedTuple):
-    """How many further column shards each trait of an option is held to be as bad as."""
-
-    not_table_wise: float = 0.3
-    dedup: float = 0.5
-    offloaded: float = 2.0
-    inexact: float = 2.0
-    empty: float = 10.0
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class SearchParameters:
-    """The search's constants, by the stage that uses them."""
+class Enumeration:
+    """Which options are costed."""
 
-    # Options.
     #: So many of the largest distinct tables are tried under every number of column shards.
     large_tables: int = 64
     #: The most mixes of layouts that are kept for the tables of one `group` rule.
@@ -30,7 +18,11 @@ class SearchParameters:
     #: Memory is ample, and offloading left out, while the mean rank is no fuller than this.
     ample_share: float = 0.6
 
-    # Effort.
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work a search gets, and how it is shared out."""
+
     #: The seed of every random choice.
     seed: int = 0
     #: The work of one call to NumPy, and of one pass over one number.
@@ -59,6 +51,8 @@ class SearchParameters:
     #: The shares for one dive of the tree, and for a search under narrower terms.
     dive_share: float = 0.05
     brief_share: float = 0.15
+    #: A search that only tells what other options would change goes on past this times its bound.
+    aside_gap: float = 1.2
     #: The search stops this close to its bound, which is far within the estimates' own error.
     target_gap: float = 0.005
     #: A plan this close to its bound is called optimal.
@@ -66,24 +60,60 @@ class SearchParameters:
     #: The exact program is tried up to so many variables; the second figure while nothing fits.
     exact_size: tuple[int, int] = (160, 2500)
     exact_nodes: int = 2000
-
-    # Preferences among plans of nearly equal time.
     #: Up to so many items, the greedy baselines are run even if their first choices look too slow.
     baseline_items: int = 200
-    #: The share that is given up for exact arithmetic and even memory together.
-    nearly_equal: float = 0.008
-    #: The multiples of the mean rank's memory that the fullest rank is held to, tried in turn.
-    even_memory: tuple[float, ...] = (1.4, 1.8)
-    #: Memory is left uneven while no rank is fuller than this.
-    roomy_share: float = 0.3
-    #: In the score: the weight of a phase that is hidden; the share that a whole device on the
-    #: fullest rank is worth; and the share that one more column shard for every item is worth.
-    hidden_weight: float = 0.02
-    memory_weight: float = 0.001
-    complexity_weight: float = 0.002
-    complexity: Complexity = field(default_factory=Complexity)
+    #: The share of the work that goes to making the best plan plainer.
+    plainness_share: float = 0.25
 
-    # The score.
+
+@dataclass(frozen=True)
+class Plainness:
+    """The preference for plain plans, in shares of the whole step.
+
+    A layout's *oddity* is the sum of its traits' prices. A trait is dropped if that costs less than
+    its price, while the plan stays within `most_given_up` of the fastest one found.
+    """
+
+    most_given_up: float = 0.01
+    #: The table is in host memory.
+    offloaded: float = 0.01
+    #: The split changes the optimizer's arithmetic, which the user has allowed.
+    inexact: float = 0.01
+    #: Some rank's shard has no rows.
+    empty_shard: float = 0.01
+    #: A table of under `small_bytes` is cut up.
+    small_cut: float = 0.005
+    small_bytes: int = 2**24
+    #: Column shards are under `narrow_width` columns wide.
+    narrow_shards: float = 0.003
+    narrow_width: int = 16
+    #: Each column shard after the first.
+    further_shard: float = 0.0005
+    #: There is one column shard, under a sharding type that is meant for several.
+    lone_shard: float = 0.0004
+    #: Each of dedup, lookahead and once for each host.
+    exchange_trait: float = 0.0002
+    #: Any type but table-wise. This is too little for a round of its own, and only breaks ties.
+    not_table_wise: float = 0.00005
+    #: Traits are dropped in rounds, each of which takes the changes that are worth this much.
+    round_floors: tuple[float, ...] = (0.002, 0.0001)
+    #: The fullest rank is held to these multiples of the mean rank's memory, tried in turn. That is
+    #: worth `uneven_memory`, unless no rank is fuller than `roomy_share`.
+    even_memory: tuple[float, ...] = (1.4, 1.8)
+    uneven_memory: float = 0.004
+    roomy_share: float = 0.3
+
+
+@dataclass(frozen=True)
+class Score:
+    """The terms and the soft peaks of `search/score.py`."""
+
+    #: The weight of a phase that is hidden.
+    hidden_weight: float = 0.02
+    #: The share that a whole device on the fullest rank is worth.
+    memory_weight: float = 0.001
+    #: The weight of the items' mean oddity, which breaks ties while the fastest plan is sought.
+    oddity_weight: float = 1.0
     #: How many steps it costs to overflow by a whole device.
     overflow_penalty: float = 30.0
     #: A short phase's soft peak is as wide as if the phase took this share of the longest.
@@ -93,12 +123,20 @@ class SearchParameters:
     #: A path that is shorter than the longest by about this share still prices its phases.
     path_softness: float = 0.02
 
-    # Placing, largest first.
+
+@dataclass(frozen=True)
+class Placing:
+    """Placing shards greedily, largest first."""
+
     placing_softness: float = 0.25
     #: What a device's memory is worth in each attempt, until one fits.
     placing_memory_weights: tuple[float, ...] = (0.0, 0.3)
 
-    # Exchanges.
+
+@dataclass(frozen=True)
+class Balancing:
+    """Evening out the load by exchanging shards between ranks."""
+
     #: The numbers that a round weighs: in balancing, and in the repair after a reinsertion.
     exchange_cells: int = 60_000
     repair_cells: int = 30_000
@@ -113,7 +151,11 @@ class SearchParameters:
     #: The softness of its first round and of its last.
     balance_softness: tuple[float, float] = (0.03, 0.001)
 
-    # Taking items out and putting them back.
+
+@dataclass(frozen=True)
+class Reinsertion:
+    """Taking a few items out of a plan and putting them back."""
+
     search_softness: float = 0.008
     #: The mean share by which a worse plan is still accepted, at the start.
     temperature: float = 0.002
@@ -138,7 +180,11 @@ class SearchParameters:
     shards_per_repair: int = 30
     repair_rounds: int = 3
 
-    # The relaxation.
+
+@dataclass(frozen=True)
+class Relaxing:
+    """The linear relaxation that gives the bound."""
+
     #: Ranks that get the hottest row blocks form a pool if those take this much more than the mean.
     uneven_blocks: float = 0.02
     #: The most pools, and the most options times pools squared.
@@ -158,7 +204,11 @@ class SearchParameters:
     #: An item below this share is rounded at random, and a larger one to the nearest.
     rounded_share: float = 0.002
 
-    # Branching.
+
+@dataclass(frozen=True)
+class Branching:
+    """Splitting the nodes of the bound's tree."""
+
     #: The least promise for which a node is split at all; for which a dive goes on; and for which
     #: no tier split is looked for.
     least_promise: float = 3e-4
@@ -181,7 +231,11 @@ class SearchParameters:
     tier_columns: int = 60
     tier_directions: int = 12
 
-    # Replanning.
+
+@dataclass(frozen=True)
+class Replanning:
+    """Trading step time against bytes moved."""
+
     #: Migration costs, as multiples of the one at which a fresh plan's gain just pays for its move.
     migration_prices: tuple[float, ...] = (4096, 256, 64, 24, 12, 6, 3.5, 2, 1.2, 0.7, 0.3, 0.03)
     #: The same, for the search that starts from the fresh plan and takes back needless moves.
@@ -191,10 +245,33 @@ class SearchParameters:
     #: When one price adds this share of a fresh plan's bytes, these parts of it are tried too.
     leap: float = 0.08
     leap_steps: tuple[float, ...] = (0.3, 0.6)
+    #: With no terms given, nothing moves for less than this share of the whole step.
+    least_gain: float = 0.03
     #: With no terms given, a move brings at least this share of the best gain. Beyond that, the
     #: whole of the fastest plan's move is taken to be worth the share `move_worth` of its gain.
     least_recovery: float = 0.9
     move_worth: float = 0.4
 
 
-PARAMETERS = SearchParameters()
+ENUMERATION = Enumeration()
+EFFORT = Effort()
+PLAINNESS = Plainness()
+SCORE = Score()
+PLACING = Placing()
+BALANCING = Balancing()
+REINSERTION = Reinsertion()
+RELAXING = Relaxing()
+BRANCHING = Branching()
+REPLANNING = Replanning()
+STAGES = (
+    ENUMERATION,
+    EFFORT,
+    PLAINNESS,
+    SCORE,
+    PLACING,
+    BALANCING,
+    REINSERTION,
+    RELAXING,
+    BRANCHING,
+    REPLANNING,
+)

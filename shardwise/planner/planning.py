@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from shardwise.common.errors import NoPlanError, ShardwiseError
 from shardwise.core.layout import Layout, Sharding
 from shardwise.core.model import Model
@@ -19,8 +21,9 @@ from shardwise.planner.checks import ALLOW_INEXACT, check_input, exact_tables
 from shardwise.planner.cost_models import costs_for
 from shardwise.planner.enumerator import CACHE_FRACTIONS
 from shardwise.planner.formulation import build
+from shardwise.planner.parameters import PLAINNESS
 from shardwise.planner.problem import Problem
-from shardwise.planner.search.solver import Goal, Result, lower_bound, solve
+from shardwise.planner.search.solver import Goal, Result, lower_bound, search_with, solve
 from shardwise.planner.state import State
 from shardwise.planner.towers import pin_towers
 
@@ -40,8 +43,10 @@ class Job:
     remedies: bool = True
     #: For some tables, by name: the only layouts to consider, all legal.
     layouts: Mapping[str, tuple[Layout, ...]] | None = None
-    #: Whether to give up a little time for even memory, and to look at barred layouts.
+    #: Whether to give up a little time for a plainer plan.
     tidy: bool = True
+    #: Whether a tidy plan also says what dedup gains, and what changed arithmetic would.
+    asides: bool = True
     #: The tables whose optimizer must keep its arithmetic, by name. None: as their rules say.
     exact: frozenset[str] | None = None
 
@@ -91,9 +96,10 @@ class Job:
             NoPlanError: No plan came out. The message says why, and what would give one.
         """
         check_input(self.model, self.cluster, self.exact_tables.difference(extra or ()))
+        # Whoever asks for another cost model asks for its objective, which has no plainness.
+        goal = Goal.PLAIN if self.costs.name == "shardwise" else Goal.SIMPLE
         for problem, all_kernels in self.problems(extra):
-            goal = Goal.TIDY if self.tidy else Goal.FAST
-            result = solve(problem, self.budget, all_kernels, goal)
+            result = solve(problem, self.budget, all_kernels, goal if self.tidy else Goal.FAST)
             if not problem.complete:
                 wider = self.problem(all_kernels, extra, ungrouped=True)
                 result = result.with_bound(lower_bound(wider, self.budget, all_kernels))
@@ -131,19 +137,34 @@ def best_plan(job: Job) -> Plan:
     plan = job.checked(result.state, "ilp")
     assert not overflow(plan), "the solver's plan overflows"
     bound_ms = min(result.bound_ms, plan.step_ms)
-    notes = (*plan.notes, *_scope_notes(plan, result))
-    return replace(plan, bound_ms=bound_ms, stop_reason=result.stop_reason, notes=notes)
+    plan = replace(plan, bound_ms=bound_ms, stop_reason=result.stop_reason)
+    plan = replace(plan, notes=(*plan.notes, *_cache_notes(plan)))
+    return _with_asides(job, plan, result.state) if job.tidy and job.asides else plan
 
 
-def _scope_notes(plan: Plan, result: Result) -> Iterator[str]:
-    """Yield notes on what the search left out: changed arithmetic, and other cache sizes."""
-    if result.inexact_ms:
-        gain = 1 - result.inexact_ms / plan.step_ms
-        yield (
-            f"{INEXACT_STEP} With {ALLOW_INEXACT}, a brief search "
-            f"finds an estimated {result.inexact_ms:.3g} ms, "
-            f"{gain:.0%} less than this plan's {plan.step_ms:.3g} ms."
-        )
+def _with_asides(job: Job, plan: Plan, state: State) -> Plan:
+    """Add what changed arithmetic would gain, and what dedup gains, from searches near `state`."""
+    options, usable = state.problem.options, state.problem.usable
+    if options.barred.any():
+        job.budget.tell("looking at splits that change the arithmetic")
+        worth_ms = state.step_ms * (1 - PLAINNESS.most_given_up)
+        found = search_with(np.ones_like(usable), state, job.budget, worth_ms)
+        if found and options.barred[found.option].any():
+            gain = 1 - found.step_ms / plan.step_ms
+            note = (
+                f"{INEXACT_STEP} With {ALLOW_INEXACT}, a brief search finds an estimated "
+                f"{found.step_ms:.3g} ms, {gain:.0%} less than this plan's {plan.step_ms:.3g} ms."
+            )
+            plan = replace(plan, notes=(*plan.notes, note))
+    if any(placement.dedup for placement in plan.tables):
+        job.budget.tell("looking for a plan without dedup")
+        found = search_with(usable & ~options.dedups, state, job.budget, np.inf)
+        plan = replace(plan, without_dedup_ms=found.step_ms if found else None)
+    return plan
+
+
+def _cache_notes(plan: Plan) -> Iterator[str]:
+    """Yield a note on the cache sizes that were tried, if the search chose any."""
     offloaded = (
         t for t, p in zip(plan.model.tables, plan.tables, strict=True) if p.kernel.offloads
     )

@@ -15,7 +15,7 @@ from shardwise.core.table import Table
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.estimators.objective import Objective
 from shardwise.planner.options import HOST, MEMORY, TIME, Mask, Options
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import EFFORT, ENUMERATION
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,13 +175,13 @@ class Problem:
         mean = self.even_load[MEMORY, options].sum()
         confined = self.even_load[MEMORY, options] @ (self.options.allowed_set[options] > 0)
         room, worst = self.capacity.min(), mean + sizes.max() + confined * self.world
-        return bool(mean <= PARAMETERS.ample_share * room and worst <= room)
+        return bool(mean <= ENUMERATION.ample_share * room and worst <= room)
 
     def has_memory_to_spare(self) -> bool:
         """Tell whether some options leave ample memory, and are about as fast as any others."""
         costs = self.fastest_costs
-        limit_ms = costs[self.cheapest(costs)].sum() * (1 + PARAMETERS.target_gap)
-        small = self._shard_bytes <= (1 - PARAMETERS.ample_share) * self.capacity.min()
+        limit_ms = costs[self.cheapest(costs)].sum() * (1 + EFFORT.target_gap)
+        small = self._shard_bytes <= (1 - ENUMERATION.ample_share) * self.capacity.min()
         in_small_shards = self.cheapest(np.where(small & self.fitting, costs, np.inf))
         return any(
             self.fitting[options].all() and self.is_ample(options)

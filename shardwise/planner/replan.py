@@ -5,23 +5,27 @@ that cost step by step traces the trade-off, from staying put towards a fresh pl
 from the fresh plan traces the other end. The user's terms pick a point on it.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from shardwise.common.errors import NoPlanError
+from shardwise.common.errors import InputError, NoPlanError
 from shardwise.common.units import format_bytes
 from shardwise.core import rules
 from shardwise.core.layout import Placement, Sharding
-from shardwise.core.plan import Plan
+from shardwise.core.plan import Plan, arithmetic_notes, check_placements
 from shardwise.estimators.cost import Floats
+from shardwise.estimators.costing import cost_plan, overflow
 from shardwise.estimators.memory import stored_bytes
 from shardwise.estimators.moves import Move, move_cost, predecessor, transfers
 from shardwise.planner import enumerator
 from shardwise.planner.budget import one_thread
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.checks import exact_tables
+from shardwise.planner.cost_models import costs_for
+from shardwise.planner.parameters import BALANCING, EFFORT, REPLANNING
 from shardwise.planner.planning import Job
 from shardwise.planner.problem import Problem
 from shardwise.planner.search.local import LocalSearch
@@ -58,14 +62,62 @@ def replan(job: Job, old: Plan, move_budget: int | None, payback_steps: float | 
 
     kept = _still_legal(job, old)
     fresh = job.solved({name: placement.layout for name, placement in kept.items()})
-    candidates = []
+    no_terms, candidates = (move_budget, payback_steps) == (None, None), list[_Candidate]()
     for state in _trade_off(job, old, kept, fresh, move_budget):
         plan = job.checked(state, "replan")
         candidates.append(_Candidate(plan, move_cost(old, plan)))
+        # The first two are the old plan and the fresh one, and no other gains much more.
+        stays = len(candidates) == 2 and not candidates[0].move.total_bytes
+        if no_terms and stays and not _gains(candidates[1], candidates[0]):
+            break
+    if no_terms:
+        candidates = _worth_moving(job, old, candidates)
     plan = _pick(candidates, move_budget, payback_steps).plan
     plan = replace(plan, notes=(*plan.notes, *state_notes(old, plan)))
     reason = "time_limit" if job.budget.cut_short else "move"
     return replace(plan, bound_ms=min(fresh.bound_ms, plan.step_ms), stop_reason=reason)
+
+
+def _gains(candidate: _Candidate, least: _Candidate, luck_ms: float = 0.0) -> bool:
+    """Tell whether a plan beats the smallest move by more than the estimates' noise."""
+    return candidate.plan.step_ms + luck_ms <= (1 - REPLANNING.least_gain) * least.plan.step_ms
+
+
+def _worth_moving(job: Job, old: Plan, candidates: list[_Candidate]) -> list[_Candidate]:
+    """Return the smallest move, and those that beat it by more than noise and luck can explain."""
+    least = min(candidates, key=lambda c: (c.move.total_bytes, len(c.move.changed)))
+    faster = (c for c in candidates if c is not least and _gains(c, least))
+    return [least, *(c for c in faster if _gains(c, least, _luck_ms(job, old, c.plan)))]
+
+
+def _luck_ms(job: Job, old: Plan, new: Plan) -> float:
+    """Return what the placements of `new` would have gained before anything changed.
+
+    If `old` came from a full search, that much comes only from searching again. A plan that was
+    itself replanned may have let a real gain pass, so it has no such share.
+    """
+    searched = old.strategy == "ilp" and old.stop_reason not in (None, "time_limit")
+    same_tables = [(p.name, sum(p.layout.widths)) for p in new.tables] == [
+        (table.name, table.dim) for table in old.model.tables
+    ]
+    same_ranks = all(
+        getattr(old.cluster, key) == getattr(new.cluster, key)
+        for key in ("world_size", "ranks_per_host")
+    )
+    if not (searched and same_tables and same_ranks and old.cost_model == job.costs.name):
+        return 0.0
+    tables = tuple(replace(p, rows=old.by_name[p.name].rows) for p in new.tables)
+    try:
+        check_placements(tables, old.model, old.cluster)
+    except InputError:
+        return 0.0
+    costs = costs_for(old.cost_model, old.model, old.cluster)
+    was, would = (cost_plan(old.model, old.cluster, each, costs) for each in (old.tables, tables))
+    # Under other costs, or with a split that the rules then barred, the search had no such choice.
+    open_then = math.isclose(was.step_ms, old.step_ms) and not overflow(would)
+    exact = exact_tables(old.model)
+    barred = arithmetic_notes(old.model, [p for p in tables if p.name in exact])
+    return max(0.0, was.step_ms - would.step_ms) if open_then and not barred else 0.0
 
 
 def _pick(candidates: list[_Candidate], budget: int | None, steps: float | None) -> _Candidate:
@@ -81,15 +133,15 @@ def _pick(candidates: list[_Candidate], budget: int | None, steps: float | None)
     within = [c for c in candidates if budget is None or c.move.total_bytes <= budget]
     fastest = min(within, key=lambda c: c.plan.step_ms)
     gain_ms = least.plan.step_ms - fastest.plan.step_ms
-    if gain_ms <= PARAMETERS.target_gap * least.plan.step_ms:
+    if gain_ms <= EFFORT.target_gap * least.plan.step_ms:
         return least
     if steps is not None:
         return min(within, key=lambda c: c.plan.step_ms * steps + c.move.ms)
     if budget is not None:
         return fastest
-    enough_ms = least.plan.step_ms - PARAMETERS.least_recovery * gain_ms
+    enough_ms = least.plan.step_ms - REPLANNING.least_recovery * gain_ms
     enough = [c for c in within if c.plan.step_ms <= enough_ms]
-    per_byte = PARAMETERS.move_worth * gain_ms / max(fastest.move.total_bytes, 1)
+    per_byte = REPLANNING.move_worth * gain_ms / max(fastest.move.total_bytes, 1)
     return min(enough, key=lambda c: c.plan.step_ms + per_byte * c.move.total_bytes)
 
 
@@ -130,19 +182,19 @@ def _trade_off(
 
     # At this price, the whole move to the fresh plan costs as much as a step.
     unit_price = target.step_ms / max(target.moved_bytes, 1.0)
-    local = search_at(unit_price * PARAMETERS.migration_prices[0])
+    local = search_at(unit_price * REPLANNING.migration_prices[0])
     state = local.construct(target.option, State.of(local.problem, kept))
     yield from (each for each in (state, target) if not each.overflow_bytes)
-    unit_price *= max(state.step_ms / max(target.step_ms, 1e-12) - 1, PARAMETERS.target_gap)
+    unit_price *= max(state.step_ms / max(target.step_ms, 1e-12) - 1, EFFORT.target_gap)
 
     def search(start: State, price: float, most_bytes: float) -> State:
         local = search_at(unit_price * price, most_bytes)
-        base, per_item, most = PARAMETERS.replanning_work
-        work, rounds = min(base + per_item * len(start.option), most), PARAMETERS.balance_rounds[0]
+        base, per_item, most = REPLANNING.replanning_work
+        work, rounds = min(base + per_item * len(start.option), most), BALANCING.balance_rounds[0]
         start = local.balance(start.under(local.problem), rounds)
         return local.balance(local.improve(start, work, 0.0), rounds)
 
-    for price in PARAMETERS.migration_prices:
+    for price in REPLANNING.migration_prices:
         if job.budget.spent():
             return
         so_far = state.moved_bytes
@@ -150,15 +202,15 @@ def _trade_off(
         # Until a state fits, the search goes past the budget, to tell what budget would do.
         most = np.inf if budget is None or state.overflow_bytes else max(budget, so_far)
         found = [search(state, price, most)]
-        if (leap := found[0].moved_bytes - so_far) > PARAMETERS.leap * target.moved_bytes:
+        if (leap := found[0].moved_bytes - so_far) > REPLANNING.leap * target.moved_bytes:
             found += [
-                search(state, price, so_far + share * leap) for share in PARAMETERS.leap_steps
+                search(state, price, so_far + share * leap) for share in REPLANNING.leap_steps
             ]
         state = found[0]
         yield from (each for each in found if not each.overflow_bytes)
 
     state = target
-    for price in PARAMETERS.returning_prices:
+    for price in REPLANNING.returning_prices:
         if job.budget.spent():
             return
         state = search(state, price, np.inf)

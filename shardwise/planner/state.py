@@ -98,6 +98,11 @@ class State:
         """The time of the tables' phases if none were hidden."""
         return float(self.peaks.sum() + self.common_ms[-1])
 
+    @property
+    def oddity(self) -> float:
+        """The share of a step that plain layouts for all placed items would be worth."""
+        return float(self.problem.options.oddity[self.placed_options].sum())
+
     @cached_property
     def overflow_bytes(self) -> float:
         """The device and host bytes beyond what there is, over all ranks."""

@@ -15,6 +15,7 @@ from shardwise.common.units import format_bytes
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.uncertainty import is_tie
 from shardwise.formats.torchrec_plans.settings import ASSUMED, SettingsSource, TorchRecSettings
 from shardwise.measure.scaling import cap_rows
 from shardwise.planner.budget import Progress
@@ -185,18 +186,17 @@ class Comparison(Report):
         }
 
     def sections(self, everything: bool = False) -> list[Section]:
+        devices = [group.device for entry in self._entries for group in entry.cluster.groups]
         facts = [
             ("Model", wording.describe_model(self._model)),
             *wording.scope_facts(self._model, [entry.cluster for entry in self._entries]),
-            (
-                "Device",
-                wording.provenance(g.device for e in self._entries for g in e.cluster.groups),
-            ),
+            ("Device", wording.provenance(devices)),
+            *wording.basis_facts(self._model, devices),
             (
                 "Figures",
                 "Time, memory and traffic per step are estimates, all from Shardwise's cost model. "
-                "Imbalance is the tables' time over the mean rank's busy time. A step within the "
-                "range of the best one is a tie.",
+                "Imbalance is the tables' time over the mean rank's busy time. A step is a tie "
+                "if the errors of the best plan's tables could make up the difference.",
             ),
         ]
         best = {label: _best(entries).usable for label, entries in self._groups.items()}
@@ -223,7 +223,7 @@ def _best(entries: Sequence[Entry]) -> Entry:
 def _ties(entry: Entry, entries: Sequence[Entry]) -> bool:
     """Tell whether an entry is the best of `entries`, or within the estimates' error of it."""
     best = _best(entries).usable
-    return bool(best and entry.usable and figures.is_tie(best, entry.usable))
+    return bool(best and entry.usable and is_tie(best, entry.usable))
 
 
 def _best_of_each(groups: Mapping[str, Sequence[Entry]], prices: Prices) -> Section:
@@ -250,7 +250,11 @@ def _side_by_side(label: str, entries: Sequence[Entry], prices: Prices) -> Secti
             rows.append([entry.name, Remark(entry.reason or "")])
             continue
         excess = plan.step_ms / best.step_ms - 1 if best and best.step_ms else 0.0
-        verdict = f"{excess:+,.1%}{' tie' * _ties(entry, entries)}" if excess else "best"
+        verdict = (
+            f"{excess:+,.{int(abs(excess) < 0.1)}%}{' tie' * _ties(entry, entries)}"
+            if excess
+            else "best"
+        )
         row: list[Cell] = [
             entry.name,
             figure(plan.step_ms),

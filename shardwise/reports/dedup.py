@@ -9,6 +9,7 @@ from shardwise.core.table import Table
 from shardwise.estimators import skew
 from shardwise.estimators.costing import cost_plan
 from shardwise.estimators.work import Traffic
+from shardwise.planner.cost_models import costs_of
 from shardwise.reports.figures import traffic_bytes
 from shardwise.reports.text import counted, figure
 
@@ -38,7 +39,7 @@ def without_dedup(plan: Plan, only: str | None = None) -> Plan:
         else each
         for each in plan.tables
     ]
-    return cost_plan(plan.model, plan.cluster, placements)
+    return cost_plan(plan.model, plan.cluster, placements, costs_of(plan))
 
 
 def saving(plan: Plan, only: str | None = None) -> str:
@@ -57,7 +58,12 @@ def plan_facts(plan: Plan) -> list[tuple[str, str]]:
         return []
     count = sum(placement.dedup for placement in plan.tables)
     hint = profile_hint(plan.model) if plan.cluster.world_size > 1 else []
-    used = [f"on {counted(count, 'table')}.", saving(plan)] if count else ["not used."]
+    used = [f"on {counted(count, 'table')}." if count else "not used."]
+    if count and plan.without_dedup_ms:
+        used.append(
+            f"Without it, the best plan found takes an estimated {figure(plan.without_dedup_ms)} "
+            f"ms, against {figure(plan.step_ms)} ms."
+        )
     return [("Dedup", " ".join(used + hint))] if count or hint else []
 
 

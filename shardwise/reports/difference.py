@@ -10,18 +10,20 @@ from shardwise.common.errors import ShardwiseError
 from shardwise.common.units import format_bytes
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
-from shardwise.devices.accuracy import step_error
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.costing import overflow, refresh
 from shardwise.estimators.moves import Move, move_cost
+from shardwise.estimators.uncertainty import is_tie
 from shardwise.planner.imported import PlanSource, as_plans
 from shardwise.reports.document import Bar, Cell, Grid, Section
-from shardwise.reports.figures import Row, counts_dense_time, fullest, is_tie
+from shardwise.reports.figures import Row, counts_dense_time, fullest
 from shardwise.reports.report import Report, to_frame
-from shardwise.reports.text import counted, figure
+from shardwise.reports.text import figure, rough
 from shardwise.reports.wording import (
     MAX_RANKS,
     MAX_TABLES,
+    basis_facts,
+    describe_errors,
     describe_placement,
     foremost,
     step_scope,
@@ -175,8 +177,9 @@ class Difference(Report):
             ("Device", new.cluster.provenance()),
         ]
         if self.gain_ms and is_tie(old, new):
-            error = step_error(old.cluster, new.cluster).describe()
-            facts.insert(-1, ("Tie", f"the steps are closer than the estimates, which are {error}"))
+            error = describe_errors(new.model, [old.cluster, new.cluster])
+            facts.insert(-1, ("Tie", f"the steps are closer than the estimates: {error}"))
+        facts += basis_facts(new.model, (group.device for group in new.cluster.groups))
         title = f"Difference between two plans for {new.model.name}"
         return Section(title, facts, sentences=self._notes)
 
@@ -186,7 +189,8 @@ class Difference(Report):
         change = f"an estimated {figure(abs(self.gain_ms))} ms per step"
         if self.break_even_steps is None:
             return f"a loss of {change}: the move never breaks even"
-        return f"{change}: the move breaks even after {counted(self.break_even_steps, 'step')}"
+        steps = f"{rough(self.break_even_steps)} step{'s' * (self.break_even_steps != 1)}"
+        return f"{change}: the move breaks even after {steps}"
 
 
 def _tables(rows: list[Row], everything: bool) -> Section:

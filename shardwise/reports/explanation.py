@@ -11,7 +11,7 @@ from shardwise.core.layout import Sharding
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
-from shardwise.planner.cost_models import costs_for
+from shardwise.planner.cost_models import costs_of
 from shardwise.planner.explain import Alternative, alternatives
 from shardwise.planner.imported import PlanSource, as_plan
 from shardwise.planner.limits import binding
@@ -78,7 +78,7 @@ class _Bottleneck(Report):
     def _table_ms(self) -> dict[str, float]:
         """What each table's shards add to the bottleneck rank's worst phase, largest first."""
         plan, rank = self.plan, self._worst["slowest_rank"]
-        costs = costs_for(plan.cost_model, plan.model, plan.cluster)
+        costs = costs_of(plan)
         phase, found = costs.phases.index(self._worst["phase"]), {}
         for table, placement in zip(plan.model.tables, plan.tables, strict=True):
             if here := [index for index, owner in enumerate(placement.ranks) if owner == rank]:

@@ -7,7 +7,6 @@ from typing import Any
 from shardwise.core.layout import Layout, Placement
 from shardwise.core.plan import Plan, RankLoad
 from shardwise.core.table import Table
-from shardwise.devices.accuracy import step_error
 from shardwise.estimators.memory import row_bytes
 
 Row = dict[str, Any]
@@ -59,12 +58,6 @@ def counts_dense_time(plan: Plan) -> bool:
     return is_whole_step(plan) and plan.model.has_dense_time
 
 
-def is_tie(first: Plan, second: Plan) -> bool:
-    """Tell whether two steps differ by no more than the error of Shardwise's estimates."""
-    ours = first.cost_model == second.cost_model == "shardwise"
-    return ours and step_error(first.cluster, second.cluster).is_tie(first.step_ms, second.step_ms)
-
-
 def plan_rows(plans: Iterable[Plan | None]) -> list[Row]:
     """Return a row for each plan, all with the same keys. A missing plan's values are None."""
     rows = [_plan_row(plan) if plan else {} for plan in plans]
@@ -73,6 +66,7 @@ def plan_rows(plans: Iterable[Plan | None]) -> list[Row]:
 
 
 def _plan_row(plan: Plan) -> Row:
+    low_ms, high_ms = plan.step_range_ms
     return {
         "step_ms": plan.step_ms,
         "bound_ms": plan.bound_ms,
@@ -83,8 +77,8 @@ def _plan_row(plan: Plan) -> Row:
         "host_bytes": host_bytes(plan),
         "intra_host_bytes": plan.intra_host_bytes,
         "inter_host_bytes": plan.inter_host_bytes,
-        "step_low_ms": plan.step_range_ms[0],
-        "step_high_ms": plan.step_range_ms[1],
+        "step_low_ms": low_ms,
+        "step_high_ms": high_ms,
         "counts_dense_time": counts_dense_time(plan),
         "dedup_tables": sum(placement.dedup for placement in plan.tables),
     }

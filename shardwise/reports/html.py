@@ -16,7 +16,7 @@ from shardwise.core.plan import Plan
 from shardwise.reports import figures, wording
 from shardwise.reports.document import Bar, Grid, Remark, Section
 from shardwise.reports.plan import memory, phases, summary
-from shardwise.reports.text import figure, printable, rank_ranges
+from shardwise.reports.text import figure, printable, rank_ranges, rough
 from shardwise.reports.timeline import timeline
 
 _SCRIPTS = ("charts.js", "report.js")
@@ -89,7 +89,7 @@ def _view(label: str, plan: Plan) -> dict[str, Any]:
         "label": label,
         "tiles": [
             (f"Step, estimated{alone}", f"{figure(plan.step_ms)} ms"),
-            (f"Samples a second, estimated{alone}", f"{plan.samples_per_s:,.0f}"),
+            (f"Samples a second, estimated{alone}", rough(plan.samples_per_s)),
             ("Gap to optimal", "none, proven" if plan.optimal else gap),
             ("Peak memory, estimated", format_bytes(peak.memory_bytes)),
             ("Imbalance, estimated", f"{figures.imbalance(plan):.2f}"),

@@ -27,7 +27,7 @@ def plan_sections(plan: Plan, everything: bool) -> list[Section]:
 
 def summary(plan: Plan) -> Section:
     """Return the facts that head a plan's report."""
-    types = Counter(placement.sharding for placement in plan.tables)
+    types = Counter(wording.describe_sharding(placement.layout) for placement in plan.tables)
     facts = [
         *wording.step_facts(plan),
         ("Quality", wording.quality(plan)),
@@ -46,6 +46,7 @@ def summary(plan: Plan) -> Section:
             traffic += f", {format_bytes(plan.inter_host_bytes)} of it between hosts"
         facts.append(("Traffic", traffic))
     facts.append(("Device", plan.cluster.provenance()))
+    facts += wording.basis_facts(plan.model, (group.device for group in plan.cluster.groups))
     if plan.cost_model != "shardwise":
         facts.append(("Costs", f"from the {plan.cost_model} cost model"))
     return Section(f"Plan for {plan.model.name} on {plan.cluster.describe()}", facts)

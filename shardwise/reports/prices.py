@@ -8,8 +8,9 @@ from pydantic import PositiveFloat
 from shardwise.common.errors import InputError, some, suggest
 from shardwise.common.schema import Record
 from shardwise.core.plan import Plan
-from shardwise.devices.accuracy import step_error
 from shardwise.devices.device import Device, DeviceKind
+from shardwise.estimators.uncertainty import margin
+from shardwise.reports.text import significant
 
 #: One price for every device, or one for each device's name.
 PriceList = float | Mapping[str, float]
@@ -69,9 +70,8 @@ class Prices:
 
     @staticmethod
     def describe(cost_per_sample: float) -> str:
-        """Return the cost of a billion samples, with three digits or more."""
-        cost = 1e9 * cost_per_sample
-        return f"{cost:,.2f}" if cost >= 1 else f"{cost:#.3g}"
+        """Return the cost of a billion samples, to two digits."""
+        return significant(1e9 * cost_per_sample)
 
     def facts(self, plans: Mapping[str, Plan]) -> list[tuple[str, str]]:
         """Return a report's lines on the prices, and on the cheapest of `plans` by their labels."""
@@ -86,9 +86,7 @@ class Prices:
             ties = [
                 other
                 for other in others
-                if step_error(plans[best].cluster, plans[other].cluster).is_tie(
-                    costs[best], costs[other]
-                )
+                if costs[other] <= costs[best] * (1 + margin(plans[best], plans[other]))
             ]
             facts.append(("Cheapest", text + (f"; it ties with {some(ties, 3)}" if ties else "")))
         return facts

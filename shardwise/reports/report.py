@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from typing import TYPE_CHECKING, ClassVar
 
 from shardwise.common.files import PathLike, output_suffix, write_text
@@ -16,7 +17,7 @@ from shardwise.reports.text import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-#: The version of the JSON that reports write. Version 2 has all of version 1's keys, and more.
+#: The version of the JSON that reports write. Keys may be added without a new one.
 FORMAT_VERSION = 2
 SUFFIXES = (".json", ".html", ".md", ".csv")
 
@@ -55,7 +56,8 @@ class Report(ABC):
 
     def to_json(self) -> str:
         """Return the text of the report's JSON file: its summary figures and its main table."""
-        data = {"format_version": FORMAT_VERSION, **self._details(), "rows": self._rows()}
+        versions = {"format_version": FORMAT_VERSION, "shardwise": metadata.version("shardwise")}
+        data = {**versions, **self._details(), "rows": self._rows()}
         return documents.to_json(data) + "\n"
 
     def save(self, path: PathLike) -> None:

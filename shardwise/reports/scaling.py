@@ -1,4 +1,4 @@
-"""The fewest devices that hold a model or meet a step time, and how the step scales."""
+"""The fewest devices that hold a model or meet a speed, and how the step scales."""
 
 import math
 import os
@@ -20,7 +20,7 @@ from shardwise.reports.document import Cell, Grid, Remark, Section
 from shardwise.reports.figures import Row
 from shardwise.reports.prices import PriceList, Prices
 from shardwise.reports.report import Report
-from shardwise.reports.text import figure, one_line
+from shardwise.reports.text import figure, one_line, rough
 
 
 def size(
@@ -28,17 +28,19 @@ def size(
     devices: Device | PathLike | Iterable[Device | PathLike],
     *,
     step_ms: float | None = None,
+    samples_per_s: float | None = None,
     global_batch_size: int | None = None,
     price: PriceList | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> "Scaling":
-    """Find, for each device, the fewest ranks that hold a model and meet a step time.
+    """Find, for each device, the fewest ranks that hold a model and are fast enough.
 
     Args:
         model: The model to plan.
         devices: One device or several, each a `Device`, a name from the catalogue or a file.
         step_ms: The longest estimated step to accept. By default the tables need only fit.
+        samples_per_s: The fewest estimated samples a second to accept, over all ranks.
         global_batch_size: The samples that all ranks share. By default each rank keeps the
             model's batch size.
         price: What a device costs for an hour, or a mapping from devices' names to that. It adds
@@ -60,8 +62,9 @@ def size(
         raise InputError("sizing needs one or more devices, each under its own name.")
     prices = Prices.of(price, loaded)
     options |= {"step_ms": step_ms, "global_batch_size": global_batch_size, "progress": progress}
+    options["samples_per_s"] = samples_per_s
     results = tuple(sizing.size(model, device, **options) for device in loaded)
-    return Scaling(model, step_ms, global_batch_size, results, prices)
+    return Scaling(model, step_ms, samples_per_s, global_batch_size, results, prices)
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +73,7 @@ class Scaling(Report):
 
     _model: Model
     _step_ms: float | None
+    _samples_per_s: float | None
     _global_batch_size: int | None
     _results: tuple[sizing.Sizing, ...]
     _prices: Prices
@@ -100,6 +104,7 @@ class Scaling(Report):
         return {
             "model": self._model.name,
             "target_step_ms": self._step_ms,
+            "target_samples_per_s": self._samples_per_s,
             "global_batch_size": self._global_batch_size,
             "fewest": fewest,
         }
@@ -111,6 +116,10 @@ class Scaling(Report):
         goal = "hold the tables"
         if self._step_ms is not None:
             goal += f" and take an estimated {self._step_ms:g} ms a step or less"
+        if self._samples_per_s is not None:
+            goal += (
+                f" and take in an estimated {self._samples_per_s:,.10g} samples a second or more"
+            )
         batch = "each rank keeps its batch, so more ranks take in more samples in a step"
         if self._global_batch_size:
             batch = "the ranks share one batch, so more ranks each take fewer samples"
@@ -120,6 +129,7 @@ class Scaling(Report):
             *wording.scope_facts(self._model, [plan.cluster for plan in self._plans().values()]),
             ("Goal", goal),
             ("Device", wording.provenance(result.device for result in self._results)),
+            *wording.basis_facts(self._model, self._devices()),
             *self._prices.facts(self._meeting_goal()),
         ]
         return [
@@ -138,8 +148,17 @@ class Scaling(Report):
             f"{point.world_size:,} x {result.device.name}": point.plan
             for result in self._results
             for point in result.curve
-            if point.plan and point.plan.step_ms <= (self._step_ms or math.inf)
+            if point.plan
+            and point.plan.step_ms <= (self._step_ms or math.inf)
+            and point.plan.samples_per_s >= (self._samples_per_s or 0)
         }
+
+    def _devices(self) -> list[Device]:
+        """Return each device as it was planned for, with any network that the user stated."""
+        return [
+            next((p.plan.cluster.groups[0].device for p in result.curve if p.plan), result.device)
+            for result in self._results
+        ]
 
     def _columns_of_plans(self) -> tuple[list[str], str]:
         """Return the headers and the alignment of `_cells`."""
@@ -164,7 +183,11 @@ class Scaling(Report):
 
     def _shortfall(self, result: sizing.Sizing) -> str:
         text = f"none up to {result.curve[-1].world_size:,} ranks"
-        if plans := [point.plan for point in result.curve if point.plan]:
+        plans = [point.plan for point in result.curve if point.plan]
+        if plans and self._samples_per_s:
+            best = max(plans, key=lambda plan: plan.samples_per_s)
+            text += f"; the most is {rough(best.samples_per_s)} a second, on {_world_size(best)}"
+        if plans and self._step_ms:
             best = min(plans, key=lambda plan: plan.step_ms)
             text += f"; the shortest step is {figure(best.step_ms)} ms, on {_world_size(best)}"
         return text

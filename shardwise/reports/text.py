@@ -22,8 +22,22 @@ def counted(count: int, noun: str) -> str:
 
 
 def figure(value: float) -> str:
-    """Format a time, with fewer decimals as it grows."""
-    return f"{value:,.{3 if abs(value) < 10 else 2 if abs(value) < 100 else 1}f}"
+    """Format a time to three digits, which is more than an estimate has, and three decimals."""
+    value = float(f"{value:.3g}")
+    return f"{value:,.{sum(abs(value) < limit for limit in (1, 10, 100))}f}"
+
+
+def significant(value: float, digits: int = 2) -> str:
+    """Format a number to so many significant digits, such as "0.37" or "48,000"."""
+    return f"{float(f'{value:.{digits}g}'):,.12g}"
+
+
+def rough(count: float) -> str:
+    """Format an estimated count to two digits, such as "6.5 million" or "48,000"."""
+    for name, unit in (("billion", 1e9), ("million", 1e6)):
+        if count >= unit:
+            return f"{significant(count / unit)} {name}"
+    return significant(count)
 
 
 def rank_ranges(ranks: Iterable[int], limit: int = 4) -> str:

@@ -1,7 +1,9 @@
 """The phrases and cells that several reports share."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
 from typing import TypeVar
 
 from shardwise.common.units import format_bytes
@@ -9,14 +11,14 @@ from shardwise.core.layout import Layout, Placement
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
-from shardwise.devices.accuracy import step_error
+from shardwise.devices.accuracy import DENSE_FLOPS, StepError, errors_on
 from shardwise.devices.cluster import Cluster
 from shardwise.devices.detect import this_cpu
 from shardwise.devices.device import Device, DeviceKind
 from shardwise.reports import figures
 from shardwise.reports.document import Bar, Cell
 from shardwise.reports.prices import Prices
-from shardwise.reports.text import counted, figure, rank_ranges
+from shardwise.reports.text import counted, figure, rank_ranges, rough, significant
 from shardwise.reports.timeline import exposed_ms
 
 T = TypeVar("T")
@@ -52,8 +54,8 @@ def quality(plan: Plan) -> str:
         stop = _STOP_REASONS.get(plan.stop_reason or "")
         return f"no bound is proven (strategy: {plan.strategy})" + (f"; {stop}" if stop else "")
     stop = _STOP_REASONS.get(plan.stop_reason or "", f"strategy: {plan.strategy}")
-    gap = max(plan.gap, 0.0001)  # "0.00%" would read as proven optimal.
-    return f"within {gap:.2%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
+    gap = max(math.ceil(1000 * plan.gap - 1e-6), 1) / 1000  # Rounded up, so that it stays proven.
+    return f"within {gap:.1%} of optimal (bound {figure(plan.bound_ms)} ms); {stop}"
 
 
 def step_scope(model: Model, cost_model: str = "shardwise") -> str:
@@ -75,9 +77,11 @@ def step_facts(plan: Plan) -> list[tuple[str, str]]:
     facts = [("Step", f"{figure(plan.step_ms)} ms estimated, for {scope}")]
     if plan.cost_model == "shardwise":
         low, high = map(figure, plan.step_range_ms)
-        facts.append(("Range", f"{low} to {high} ms: {step_error(plan.cluster).describe()}"))
+        facts.append(
+            ("Range", f"{low} to {high} ms: {describe_errors(plan.model, [plan.cluster])}")
+        )
     alone = "" if figures.counts_dense_time(plan) else ", if dense layers took no time"
-    return [*facts, ("Samples", f"{plan.samples_per_s:,.0f} a second estimated{alone}")]
+    return [*facts, ("Samples", f"{rough(plan.samples_per_s)} a second estimated{alone}")]
 
 
 def scope_facts(model: Model, clusters: Sequence[Cluster]) -> list[tuple[str, str]]:
@@ -85,9 +89,52 @@ def scope_facts(model: Model, clusters: Sequence[Cluster]) -> list[tuple[str, st
     scope = f"each is for {step_scope(model)}"
     if model.dense_ms and len({g.device.name for c in clusters for g in c.groups}) > 1:
         scope += " on every device. Give --dense-flops to estimate them for each"
-    errors = dict.fromkeys(step_error(cluster) for cluster in clusters)
-    ranges = "; ".join(error.describe() for error in sorted(errors))
-    return [("Step", scope), *[("Range", ranges)] * bool(ranges)]
+    return [("Step", scope), *([("Range", describe_errors(model, clusters))] if clusters else [])]
+
+
+def describe_errors(model: Model, clusters: Sequence[Cluster]) -> str:
+    """Say how far each part of the model's step may err, at most, on these clusters."""
+    errors, parts = errors_on(*clusters), dict[StepError, list[str]]()
+    named = ("exchanges", errors.exchanges), ("all-reduces", errors.reductions)
+    for name, error in (*named, ("kernels", errors.kernels)):
+        parts.setdefault(error, []).append(name)
+    phrases = [f"{' and '.join(names)} are {error.describe()}" for error, names in parts.items()]
+    if len(parts) == 1:
+        phrases = [f"kernels and collectives are {errors.largest.describe()}"]
+    if model.dense_ms is not None:
+        phrases.append("the dense time is taken as stated")
+    elif model.dense_flops:
+        phrases.append(f"the dense time is {DENSE_FLOPS.describe()}")
+    return "; ".join(phrases)
+
+
+def basis_facts(model: Model, devices: Iterable[Device]) -> list[tuple[str, str]]:
+    """Return what a report's estimates rest on: the network, the ids' skew and the release."""
+    speeds: dict[str, list[str]] = {}
+    for device in dict.fromkeys(devices):
+        each = "host" if device.kind is DeviceKind.CPU else "device"
+        speed = f"{significant(8 * device.network_gb_s, 3)} Gb/s between hosts, for each {each}"
+        speeds.setdefault(speed, []).append(device.name)
+    listed = [f"{', '.join(names)}: {speed}" for speed, names in speeds.items()]
+    return [
+        ("Network", "; ".join(listed if len(listed) > 1 else speeds)),
+        ("Skew", describe_skew(model)),
+        ("Version", f"Shardwise {metadata.version('shardwise')}"),
+    ]
+
+
+def describe_skew(model: Model) -> str:
+    """Say for how many tables the ids' skew is measured, given as a Zipf exponent, or not known."""
+    profiled = sum(bool(table.frequency or table.distinct) for table in model.tables)
+    rest = [table.zipf for table in model.tables if not (table.frequency or table.distinct)]
+    exponents = sorted(zipf for zipf in rest if zipf is not None)
+    span = " to ".join(dict.fromkeys(f"{zipf:.3g}" for zipf in exponents[:1] + exponents[-1:]))
+    counts = {
+        "a profile of the ids": profiled,
+        f"Zipf {span}": len(exponents),
+        "uniform ids assumed": len(rest) - len(exponents),
+    }
+    return "; ".join(f"{words} for {counted(n, 'table')}" for words, n in counts.items() if n)
 
 
 def provenance(devices: Iterable[Device]) -> str:
@@ -120,10 +167,20 @@ def describe_memory(plan: Plan) -> str:
     )
 
 
+def describe_sharding(layout: Layout) -> str:
+    """Return a layout's sharding type, with a plain name if it makes no use of columns.
+
+    Such a table has the type only to share the collectives of tables that are split by columns.
+    """
+    if len(layout.widths) > 1 or not layout.sharding.splits_columns:
+        return str(layout.sharding)
+    return f"{'by rows' if layout.sharding.splits_rows else 'whole'} (as {layout.sharding})"
+
+
 def describe_layout(layout: Layout) -> str:
     """Return words such as "column_wise 4x32, fused_uvm_caching 20%". Only offloading is named."""
-    text = str(layout.sharding)
-    if layout.sharding.splits_columns:
+    text = describe_sharding(layout)
+    if len(layout.widths) > 1:
         text += " " + "+".join(f"{n}x{width}" for width, n in Counter(layout.widths).items())
     if layout.kernel.offloads:
         text += f", {layout.kernel}"
@@ -161,7 +218,7 @@ def scaling_cells(plan: Plan, longest_ms: float, prices: Prices) -> list[Cell]:
     return [
         figure(plan.step_ms),
         step_bar(plan, longest_ms),
-        figure(plan.samples_per_s / 1e6),
+        significant(plan.samples_per_s / 1e6),
         format_bytes(figures.fullest(plan).memory_bytes),
         format_bytes(host_bytes) if host_bytes else "-",
         *prices.cells(plan),

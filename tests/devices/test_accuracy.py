@@ -1,24 +1,24 @@
 import pytest
 
 import shardwise as sw
-from shardwise.devices.accuracy import StepError, step_error
+from shardwise.devices.accuracy import StepError, errors_on
 from shardwise.formats.device_file import load_device
 from tests.formats.sample import SAMPLES
 
 
 def share(*arguments, **options):
-    return step_error(sw.Cluster.of(*arguments, **options)).share
+    return errors_on(sw.Cluster.of(*arguments, **options)).largest.share
 
 
 def test_the_error_follows_the_links_that_a_cluster_uses():
     assert share("h100", 8) < share("h100", 16) <= share("h100", 1024)
     assert share("gb200", 64) == share("h100", 8) == share("l4", 1) < share("l4", 8)
-    assert not step_error(sw.Cluster.of("mtia-300", 8)).measured
+    assert not errors_on(sw.Cluster.of("mtia-300", 8)).largest.measured
 
 
 def test_plans_on_several_clusters_are_compared_at_the_largest_error():
     clusters = [sw.Cluster.of("h100", ranks) for ranks in (8, 16)]
-    assert step_error(*clusters) == step_error(clusters[1])
+    assert errors_on(*clusters) == errors_on(clusters[1])
 
 
 def test_a_calibration_vouches_only_for_what_it_timed():
@@ -30,5 +30,3 @@ def test_a_calibration_vouches_only_for_what_it_timed():
 def test_the_range_holds_the_steps_that_the_estimate_is_within_the_error_of():
     error = StepError(0.2, "a sample")
     assert [abs(12 / real - 1) for real in error.range_ms(12)] == pytest.approx([0.2, 0.2])
-    assert error.is_tie(10, 11.9)
-    assert not error.is_tie(12.1, 10)

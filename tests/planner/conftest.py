@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import STAGES
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def tune(monkeypatch):
 
     def change(**values):
         for name, value in values.items():
-            assert name in vars(PARAMETERS)
-            monkeypatch.setitem(vars(PARAMETERS), name, value)
+            (stage,) = (each for each in STAGES if name in vars(each))
+            monkeypatch.setitem(vars(stage), name, value)
 
     return change

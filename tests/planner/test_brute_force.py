@@ -6,7 +6,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.formats.device_file import load_device
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import PLAINNESS
 from tests.planner.problems import assert_sound, brute_force, random_problem
 
 
@@ -23,7 +23,7 @@ def solved_by_hand(seed):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_ilp_equals_brute_force(seed, tune):
-    tune(nearly_equal=0.0, complexity_weight=0.0, memory_weight=0.0, hidden_weight=1e-9)
+    tune(most_given_up=0.0, oddity_weight=0.0, memory_weight=0.0, hidden_weight=1e-9)
     model, cluster, optimum = solved_by_hand(seed)
     if optimum is None:
         with pytest.raises(sw.NoPlanError) as caught:
@@ -72,4 +72,4 @@ def test_a_plan_is_found_whenever_offloading_allows_one(seed):
         plan = sw.plan(model, cluster)
         assert_sound(plan)
         assert plan.bound_ms <= optimum * (1 + 1e-6)
-        assert plan.step_ms <= optimum * (1 + PARAMETERS.nearly_equal)
+        assert plan.step_ms <= optimum * (1 + PLAINNESS.most_given_up)

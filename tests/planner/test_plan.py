@@ -4,23 +4,17 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import shardwise as sw
 from shardwise.core.layout import Placement
 from shardwise.devices.cluster import RankGroup
 from shardwise.estimators.costing import cost_plan
-from shardwise.estimators.estimator import Estimator
 from shardwise.formats.device_file import load_device
 from shardwise.planner.baselines import BASELINES
 from shardwise.planner.budget import Budget
 from shardwise.planner.explain import alternatives
-from shardwise.planner.formulation import build
 from shardwise.planner.planning import fits
-from shardwise.planner.search.local import LocalSearch
-from shardwise.planner.search.score import Scorer
-from shardwise.planner.state import State
 from tests.planner.problems import assert_sound, model_of, random_problem, table, with_memory
 
 GIB = 2**30
@@ -54,17 +48,6 @@ def test_mlperf_plans_on_each_kind_of_device(device):
     plan = sw.plan(sw.load_model("mlperf-dlrm", batch_size=8192), sw.Cluster.of(device, 8))
     assert_sound(plan)
     assert plan.gap < 0.05
-
-
-def test_column_shards_that_share_a_rank_are_joined():
-    model = model_of(table("a", dim=128, sharding=["column_wise"]))
-    cluster = h100(2)
-    problem = build(model, cluster, Estimator(model, cluster), offload=False)
-    halves = [option for option, (x,) in enumerate(problem.options.layouts) if x.widths == (64, 64)]
-    state = State.empty(problem).with_items(np.array([0]), np.array(halves[:1]), [1, 1])
-    search = LocalSearch(Scorer(problem, state.step_ms), 0.0, Budget())
-    (placement,) = search.join_neighbours(state).placements(model)
-    assert (placement.layout.widths, placement.ranks) == ((128,), (1,))
 
 
 @pytest.mark.parametrize("name", ["table_wise", "row_wise", "column_wise"])

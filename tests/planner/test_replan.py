@@ -1,6 +1,7 @@
 """Replanning, and the bytes that a change of plan moves."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -61,6 +62,25 @@ def test_when_nothing_has_changed_nothing_moves(old):
     assert sw.plan(old.model, CLUSTER, previous=old).tables == old.tables
     renamed = sw.plan(old.model.replace(name="again"), CLUSTER, previous=old)
     assert move_cost(old, renamed).total_bytes == 0
+
+
+def test_nothing_moves_by_default_for_a_gain_within_the_noise(old):
+    busier = [
+        t.replace(pooling_factor=t.pooling_factor * (1.02 if p.ranks == (0,) else 1))
+        for t, p in zip(TABLES, old.tables, strict=True)
+    ]
+    assert sw.plan(model_of(*busier), CLUSTER, previous=old).tables == old.tables
+
+
+def test_a_gain_that_the_last_search_only_missed_moves_nothing(old):
+    poor = sw.plan(old.model, CLUSTER, strategy="row_wise")
+    unlucky, renamed = (
+        replace(poor, strategy="ilp", stop_reason="budget"),
+        old.model.replace(name="b"),
+    )
+    assert poor.step_ms > 1.1 * old.step_ms
+    assert sw.plan(renamed, CLUSTER, previous=unlucky).tables == poor.tables
+    assert sw.plan(renamed, CLUSTER, previous=poor).step_ms < 0.95 * poor.step_ms
 
 
 def test_a_replan_brings_most_of_the_gain_for_few_bytes(old, drifted):

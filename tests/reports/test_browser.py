@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import shardwise as sw
-from shardwise.reports.text import printable
+from shardwise.reports.text import figure, printable
 from tests.reports.plans import HOSTILE_NAMES, SHOP, hostile_plan, large_plan, shop_plan
 
 #: Keep Chromium from calling home.
@@ -134,7 +134,7 @@ def test_a_comparison_switches_between_its_plans(visit):
     assert set(page.locator("#tables td:nth-child(6)").all_text_contents()) == {"row_wise"}
     page.select_option("#plan", "mine on 4 x h100, 1 host")
     assert "column_wise 2x64" in page.locator("#tables td:nth-child(6)").all_text_contents()
-    assert f"{shop_plan().step_ms:.3f} ms" in page.locator(".view:visible .tiles").inner_text()
+    assert f"{figure(shop_plan().step_ms)} ms" in page.locator(".view:visible .tiles").inner_text()
 
 
 def test_names_stay_text(visit):

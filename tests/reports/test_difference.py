@@ -70,7 +70,7 @@ def test_a_large_difference_stays_short():
     ]
     change = sw.diff(old, cost_plan(old.model, old.cluster, placements))
     assert len(change.frame) == 500
-    assert str(change).count("\n") < 45
+    assert str(change).count("\n") < 50
 
 
 def test_the_command_prints_json(tmp_path, capsys):

@@ -56,7 +56,7 @@ def test_a_saved_plan_keeps_its_bound_unless_its_figures_are_stale():
     saved = sw.Plan.from_json(replace(plan, bound_ms=plan.step_ms, stop_reason="optimal").to_json())
     assert "proven optimal" in str(sw.explain(saved))
     stale = replace(saved, ranks=shop_plan(brand_rank=0).ranks, step_ms=99.0)
-    assert f"{plan.step_ms:.3f} ms estimated" in str(sw.explain(stale))
+    assert f"{plan.step_ms:.3g} ms estimated" in str(sw.explain(stale))
     assert "proven optimal" not in str(sw.explain(stale))
 
 

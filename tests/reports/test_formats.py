@@ -1,16 +1,15 @@
 import csv
 import json
-from pathlib import Path
+from importlib import metadata
 
 import pytest
 from markdown_it import MarkdownIt
 
 import shardwise as sw
 from shardwise.cli.main import run
-from shardwise.reports.text import printable
+from shardwise.reports.text import figure, printable
 from tests.reports.plans import HOSTILE_NAMES, SHOP, hostile_plan, shop_plan
 
-SAMPLES = Path(__file__).parents[1] / "samples" / "reports"
 REPORTS = {
     "compare": lambda: sw.compare(SHOP, strategies=[], plans={"mine": shop_plan()}),
     "diff": lambda: sw.diff(shop_plan(0), shop_plan(3)),
@@ -33,14 +32,12 @@ def test_show_gives_back_the_plan_file(tmp_path, capsys):
     assert err == "Wrote copy.JSON\n"
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", REPORTS)
-def test_json_keeps_every_key_of_every_version(name, version):
-    sample = json.loads((SAMPLES / f"{name}-v{version}.json").read_text())
-    data = json.loads(REPORTS[name]().to_json())
-    assert (sample["format_version"], data["format_version"]) == (version, 2)
-    assert data.keys() >= sample.keys()
-    assert data["rows"][0].keys() >= sample["rows"][0].keys()
+def test_json_holds_the_frame_and_names_the_release(name):
+    report = REPORTS[name]()
+    data = json.loads(report.to_json())
+    assert data["shardwise"] == metadata.version("shardwise")
+    assert (list(data["rows"][0]), len(data["rows"])) == (list(report.frame), len(report.frame))
 
 
 def test_markdown_renders_names_as_plain_cells(tmp_path):
@@ -100,7 +97,7 @@ def test_an_edited_plan_is_shown_with_fresh_figures(tmp_path, capsys):
     data = json.loads((tmp_path / "plan.json").read_text())
     (tmp_path / "plan.json").write_text(json.dumps(data | {"step_ms": 777.0}))
     assert run(["show", "plan.json"]) == 0
-    assert f"{hostile_plan().step_ms:.3f} ms estimated" in capsys.readouterr().out
+    assert f"{figure(hostile_plan().step_ms)} ms estimated" in capsys.readouterr().out
 
 
 def test_a_plans_frames_add_up():

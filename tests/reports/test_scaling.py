@@ -73,3 +73,25 @@ def test_the_largest_size_is_tried_though_it_is_no_power_of_two():
     on_three = sw.plan(ONE_TABLE.replace(batch_size=20_000), sw.Cluster.of("h100", 3))
     goal = {"step_ms": on_three.step_ms * 1.02, "global_batch_size": 60_000, "max_world_size": 3}
     assert sw.size(ONE_TABLE, "h100", **goal).fewest["h100"].cluster.world_size == 3
+
+
+@pytest.mark.parametrize("world_size", [6, 10, 14])
+def test_a_rate_is_met_by_the_fewest_hosts_that_meet_it(world_size, size):
+    rates = {
+        n: sw.plan(
+            ONE_TABLE, sw.Cluster.of("h100", n, ranks_per_host=2, host_memory=0)
+        ).samples_per_s
+        for n in range(2, world_size + 1, 2)
+    }
+    target = int(rates[world_size])
+    flags = f"--device h100 --ranks-per-host 2 --samples-per-s {target} --max-world-size 16 --json"
+    assert json.loads(size(flags)[1])["fewest"]["h100"] == min(
+        n for n in rates if rates[n] >= target
+    )
+
+
+def test_the_curve_has_every_number_of_hosts_up_to_twice_the_fewest():
+    report = sw.size(ONE_TABLE, "h100", memory="20GiB", ranks_per_host=2, max_world_size=16)
+    fewest = report.fewest["h100"].cluster.world_size
+    assert fewest > 4
+    assert set(range(fewest, 2 * fewest + 1, 2)) <= set(report.frame["world_size"])

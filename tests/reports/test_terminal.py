@@ -2,6 +2,7 @@ import io
 import re
 import sys
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ import shardwise as sw
 from shardwise.estimators.costing import cost_plan
 from shardwise.reports.document import Grid, Remark, Section
 from shardwise.reports.terminal import as_text, print_sections
-from shardwise.reports.text import printable, rank_ranges
+from shardwise.reports.text import figure, printable, rank_ranges
 from tests.reports.plans import HOSTILE_NAMES, hostile_plan, large_plan, model_of, place, shop_plan
 
 
@@ -30,12 +31,14 @@ def printed(capsys, monkeypatch):
 def test_a_plan_shows_its_step_phases_ranks_memory_and_tables(printed):
     plan = shop_plan()
     text = printed(plan)
-    assert f"{plan.step_ms:.3f} ms estimated" in text
+    assert f"{plan.step_ms:.3g} ms estimated" in text
+    assert "400 Gb/s between hosts" in text and "uniform ids assumed for 4 tables" in text
+    assert f"Shardwise {metadata.version('shardwise')}" in text
     assert "published figures, not calibrated" in text
     for phase, ms in plan.phase_ms.items():
-        assert re.search(rf"^  {phase} +{ms:.3f} ", text, re.MULTILINE)
+        assert re.search(rf"^  {phase} +{figure(ms)} ", text, re.MULTILINE)
     for load in plan.ranks:
-        assert re.search(rf"^ +{load.rank} +{load.total_ms:.3f}  █", text, re.MULTILINE)
+        assert re.search(rf"^ +{load.rank} +{figure(load.total_ms)}  █", text, re.MULTILINE)
     assert re.search(r"weights +1\.4 GiB +3\.8 GiB", text)
     assert re.search(r"item +4,000,000 +128 +20 +1\.9 GiB +column_wise 2x64 +0, 2\n", text)
     assert "\x1b" not in text
@@ -47,7 +50,7 @@ def test_a_plan_shows_its_step_phases_ranks_memory_and_tables(printed):
     ("bound_ms", "stop_reason", "words"),
     [
         (2.0, "optimal", "proven optimal"),
-        (1.9, "time_limit", "within 5.00% of optimal (bound 1.900 ms); the search stopped at its"),
+        (1.9, "time_limit", "within 5.0% of optimal (bound 1.90 ms); the search stopped at its"),
         (1.9, "budget", "used up its budget"),
         (1.99, "gap", "close enough"),
         (None, None, "no bound is proven"),
@@ -64,8 +67,8 @@ def test_a_large_plan_stays_short_and_keeps_its_extremes(printed):
     text = printed(plan)
     assert text.count("\n") <= 66
     assert max(map(len, text.splitlines())) <= 100
-    for figure in ("total_ms", "memory_bytes"):
-        worst = max(plan.ranks, key=lambda load: getattr(load, figure))
+    for shown in ("total_ms", "memory_bytes"):
+        worst = max(plan.ranks, key=lambda load: getattr(load, shown))
         assert re.search(rf"^ +{worst.rank} +[\d.]+  █", text, re.MULTILINE)
     everything = printed(plan, everything=True)
     assert len(re.findall(r"^  t\d+ ", everything, re.MULTILINE)) == 2000

@@ -47,7 +47,7 @@ def test_the_timeline_adds_up_to_the_step_and_draws_what_is_hidden():
     text = str(plan.report())
     assert re.search(r"id_exchange +·*░+·+ ", text)
     assert re.search(r"dense_backward +·+█{20,}·* ", text)
-    assert f"{4 * 4096 / plan.step_ms * 1000:,.0f} a second" in text
+    assert f"{4 * 4096 / plan.step_ms / 1000:.2g} million a second" in text
     assert "the dense layers and their collectives" in one_line(sw.explain(plan))
     assert sw.Plan.from_json(plan.to_json()).frame("timeline").equals(plan.frame("timeline"))
 
@@ -68,7 +68,7 @@ def test_a_price_gives_the_cost_of_a_sample(tmp_path, capsys):
     result = sw.compare(WHOLE, strategies=[], plans={"mine": plan}, price=2.5)
     cost = 4 * 2.5 / 3600 * (plan.step_ms / 1000) / (4 * 4096)
     assert result.frame["cost_per_sample"][0] == pytest.approx(cost)
-    assert f"{1e9 * cost:.2f}" in str(result)
+    assert f"{1e9 * cost:.2g}" in str(result)
     WHOLE.save(path := tmp_path / "shop.yaml")
     assert run(["size", str(path), "--price", "h100=90,a100-80=1", "--max-world-size", "1"]) == 0
     assert re.search(r"Cheapest +1 x a100-80", capsys.readouterr().out)
@@ -96,10 +96,12 @@ def test_reports_show_dedup_and_what_it_saves():
     (chosen,) = plan.tables
     plain = cost_plan(model, cluster, [replace(chosen, layout=replace(chosen.layout, dedup=False))])
     assert chosen.dedup
-    for report in (plan.report(), sw.explain(plan), sw.explain(plan, "item")):
-        assert f"would take an estimated {plain.step_ms:.3f} ms" in one_line(report)
-        assert "shardwise profile" not in one_line(report)
+    assert f"would take an estimated {plain.step_ms:.3g} ms" in one_line(sw.explain(plan, "item"))
     best_without = sw.plan(model.replace(constraint={"dedup": False}), cluster)
+    assert plan.without_dedup_ms == pytest.approx(best_without.step_ms, rel=0.02)
+    for report in (sw.Plan.from_json(plan.to_json()).report(), sw.explain(plan)):
+        assert f"best plan found takes an estimated {plan.without_dedup_ms:.3g}" in one_line(report)
+        assert "shardwise profile" not in one_line(report)
     row = sw.compare(model, cluster, strategies="ilp").frame.iloc[0]
     assert (row["dedup_tables"], row["step_without_dedup_ms"]) == (1, best_without.step_ms)
     assert "`shardwise profile` could find" in one_line(sw.plan(uniform, cluster).report())

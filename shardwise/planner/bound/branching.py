@@ -14,7 +14,7 @@ from shardwise.planner.bound.master import Master, Solution
 from shardwise.planner.bound.relaxation import Relaxation, Row
 from shardwise.planner.bound.tiers import Count, Tiers
 from shardwise.planner.budget import Budget
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import BRANCHING, EFFORT, RELAXING
 from shardwise.planner.problem import Problem
 
 
@@ -88,7 +88,7 @@ class Tree:
             return
         node, until = self._nodes[0], self._budget.work + work
         while self._budget.work < until and not self._budget.spent():
-            if not (children := self._split(node, PARAMETERS.dive_promise)):
+            if not (children := self._split(node, BRANCHING.dive_promise)):
                 break
             node = min(children)
         yield from self._roundings(node.rows, node.solution, rng)
@@ -116,7 +116,7 @@ class Tree:
         """
         yield rounding.rounded(self._master, solution, rng)
         binding = [row for row in self._relaxation.memory_rows if solution.prices.get(row)]
-        for fill in PARAMETERS.spare_fills if binding else ():
+        for fill in EFFORT.spare_fills if binding else ():
             tighter = (replace(row, limit=fill * row.limit) for row in binding)
             solution = self._master.solve((*rows, *tighter), solution, np.inf)
             yield rounding.rounded(self._master, solution, rng)
@@ -135,11 +135,11 @@ class Tree:
         )
         found: list[tuple[splits.Split, Count | None]] = [(each, None) for each in simple if each]
         self._budget.spend(calls=200, cells=10 * len(solution.choices) * relaxation.variables)
-        if not any(split.promise > PARAMETERS.sure_promise for split, _ in found):
+        if not any(split.promise > BRANCHING.sure_promise for split, _ in found):
             found += filter(None, (tiers.split(solution, node.counts) for tiers in self._tiers))
         if not (found or least):  # The bound would stop rising here, so a wider look is worth it.
             wider = (
-                tiers.split(solution, node.counts, PARAMETERS.last_effort) for tiers in self._tiers
+                tiers.split(solution, node.counts, BRANCHING.last_effort) for tiers in self._tiers
             )
             found += filter(None, wider)
         split, count = max(found, key=lambda pair: pair[0].promise, default=(None, None))
@@ -156,9 +156,9 @@ class Tree:
 
     def _child(self, node: Node, added: tuple[Row, ...], counts: tuple[Count, ...]) -> Node:
         """Solve a node again with the constraints `added`, then add violated cuts in rounds."""
-        solution, until = node.solution, self._budget.work + PARAMETERS.node_work
+        solution, until = node.solution, self._budget.work + RELAXING.node_work
         rows = tuple(row for row in node.rows if not row.optional or solution.prices.get(row))
-        for _ in range(PARAMETERS.cut_rounds):
+        for _ in range(RELAXING.cut_rounds):
             rows += added
             solution = self._master.solve(rows, solution, self._cutoff)
             if solution.bound >= self._cutoff or self._budget.work > until or self._budget.spent():

@@ -16,7 +16,7 @@ from shardwise.planner.bound.linear import LinearProgram
 from shardwise.planner.bound.relaxation import Relaxation, Row
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import MEMORY
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import RELAXING
 from shardwise.planner.problem import first_minima
 
 #: The price at which any row may be broken, so that the program always has a solution.
@@ -48,8 +48,8 @@ class Master:
             sizes += problem.even_load[MEMORY, cheapest] / problem.memory_unit
         #: By table class: its share of the step, and of the memory where that counts.
         self.sizes = sizes * self._counts
-        order, alone = np.argsort(-self.sizes, kind="stable"), PARAMETERS.single_blocks
-        rest = np.array_split(order[alone:], PARAMETERS.shared_blocks)
+        order, alone = np.argsort(-self.sizes, kind="stable"), RELAXING.single_blocks
+        rest = np.array_split(order[alone:], RELAXING.shared_blocks)
         self._blocks = [each for each in (*order[:alone, None], *rest) if len(each)]
         self._block_of = np.zeros(len(order), int)
         for block, classes in enumerate(self._blocks):
@@ -84,7 +84,7 @@ class Master:
         self._add_columns(
             choices, np.flatnonzero(self._lacking(barred + np.zeros(len(self.relaxation.option))))
         )
-        for _ in range(PARAMETERS.most_pricings):
+        for _ in range(RELAXING.most_pricings):
             if bound >= cutoff or self._budget.spent() or not (optimum := self._program.solve()):
                 break
             self._last_used[optimum.values[self._own :] > 0] = self._budget.work
@@ -93,9 +93,9 @@ class Master:
             lagrangian, choices, block_costs = self._price(prices, barred)
             bound = max(bound, lagrangian)
             last = optimum.values, prices
-            slack = PARAMETERS.pricing_gap / len(self._blocks)
+            slack = RELAXING.pricing_gap / len(self._blocks)
             better = np.flatnonzero(block_costs + block_prices < -slack)
-            if optimum.cost - bound < PARAMETERS.pricing_gap or not len(better):
+            if optimum.cost - bound < RELAXING.pricing_gap or not len(better):
                 break
             self._add_columns(choices, better)
         if not last:
@@ -184,9 +184,9 @@ class Master:
 
     def _drop_idle_columns(self) -> None:
         """Keep the program small by dropping the columns that have gone unused for longest."""
-        if len(self._starts) > 2 * PARAMETERS.kept_columns:
+        if len(self._starts) > 2 * RELAXING.kept_columns:
             kept = np.zeros(len(self._starts), bool)
-            kept[np.argsort(self._last_used, kind="stable")[-PARAMETERS.kept_columns :]] = True
+            kept[np.argsort(self._last_used, kind="stable")[-RELAXING.kept_columns :]] = True
             self._program.delete_columns(np.flatnonzero(~kept) + self._own)
             lengths = np.diff(self._starts, append=len(self._members))
             self._members, self._last_used = (

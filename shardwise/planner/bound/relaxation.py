@@ -21,7 +21,7 @@ import numpy as np
 
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.options import HOST, MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import RELAXING
 from shardwise.planner.problem import Problem
 
 
@@ -157,7 +157,7 @@ def hottest_offset(problem: Problem, span: int) -> int | None:
     rises = ms.sum(axis=0) - ms.sum() / span
     # The loads of shards that cover every rank leave out what all ranks share.
     whole = problem.even_ms[problem.options.span == span].mean() * len(types) * problem.world / span
-    return int(rises.argmax()) if rises.max() > PARAMETERS.uneven_blocks * whole / span else None
+    return int(rises.argmax()) if rises.max() > RELAXING.uneven_blocks * whole / span else None
 
 
 def _pools(problem: Problem) -> Ints:
@@ -167,7 +167,7 @@ def _pools(problem: Problem) -> Ints:
     for span in sorted({problem.ranks_per_host, problem.world}):
         if (offset := hottest_offset(problem, span)) is not None:
             marks.insert(1, ranks % span == offset)
-    most = min(PARAMETERS.most_pools, np.sqrt(PARAMETERS.pool_cells / len(problem.usable)))
+    most = min(RELAXING.most_pools, np.sqrt(RELAXING.pool_cells / len(problem.usable)))
     pools = problem.device_of
     for mark in marks:
         finer = np.unique(np.column_stack([pools, mark]), axis=0, return_inverse=True)[1].ravel()

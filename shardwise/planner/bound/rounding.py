@@ -7,7 +7,7 @@ from shardwise.planner.bound.master import Master, Solution
 from shardwise.planner.bound.relaxation import Row
 from shardwise.planner.bound.splits import variable_prices
 from shardwise.planner.options import TIME, Mask
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import RELAXING, SCORE
 from shardwise.planner.problem import first_minima
 from shardwise.planner.state import offsets
 
@@ -17,7 +17,7 @@ def rounded(master: Master, solution: Solution, rng: np.random.Generator) -> Int
     relaxation, problem = master.relaxation, master.relaxation.problem
     counts, order = problem.class_count, np.argsort(problem.item_class, kind="stable")
     # Large items are rounded to the nearest, and small ones at random so that errors cancel.
-    large = master.sizes > PARAMETERS.rounded_share * counts
+    large = master.sizes > RELAXING.rounded_share * counts
     firsts = counts.cumsum() - counts + np.where(large, 0.5, rng.random(len(counts)))
     picks = np.searchsorted(solution.amounts.cumsum(), np.repeat(firsts, counts) + offsets(counts))
     classes, wanted = relaxation.table_class[solution.choices], problem.item_class[order]
@@ -46,7 +46,7 @@ def guessed_limits(master: Master, solution: Solution, height: float) -> Row:
     means = problem.even_load[TIME, problem.plain_options].sum(axis=1) / relaxation.unit_ms
     peaks = solution.variables[1 : 1 + relaxation.phases]
     caps = height * (peaks if peaks.any() else means)[:, None]
-    excess = (peak_prices + PARAMETERS.hidden_weight) @ (relaxation.tallest - caps).clip(0)
+    excess = (peak_prices + SCORE.hidden_weight) @ (relaxation.tallest - caps).clip(0)
     costs = sum((w * row.choices for w, row in zip(weights, relaxation.rows, strict=True)), excess)
     sets, counts = problem.options.fixed_set[relaxation.option], problem.class_count
     by_set = np.full((len(counts), len(problem.fixed_sets)), np.inf)

@@ -14,7 +14,7 @@ from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.bound.master import Master, Solution
 from shardwise.planner.bound.relaxation import Relaxation, Row
 from shardwise.planner.options import HOST
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import BRANCHING
 
 
 class Split(NamedTuple):
@@ -65,7 +65,7 @@ def mean_height_rows(master: Master, solution: Solution) -> list[Row]:
     excess = (means - solution.variables[1:, None]).clip(0)
     gains = excess.max(axis=1) * variable_prices(relaxation, solution)
     rows = []
-    for maximum in np.flatnonzero(gains > PARAMETERS.least_promise).tolist():
+    for maximum in np.flatnonzero(gains > BRANCHING.least_promise).tolist():
         weights = np.zeros(len(counts))
         weights[classes[starts]] = excess[maximum] ** 2 * (master.sizes[classes[starts]] + 1e-12)
         weights /= weights.sum() * counts
@@ -88,12 +88,12 @@ def split_maximum(master: Master, solution: Solution) -> Split | None:
     # A level that hardly any item reaches is dodged at no cost.
     promises = rises * np.sqrt(solution.amounts[order].cumsum(axis=1).clip(0, 1))
     maximum, place = map(int, np.unravel_index(promises.argmax(), promises.shape))
-    if promises[maximum, place] < PARAMETERS.least_promise:
+    if promises[maximum, place] < BRANCHING.least_promise:
         return None
     level = levels[maximum, place]
     # Choices that are only a little lower go too, or they would take the others' place.
     level -= (
-        PARAMETERS.level_slack
+        BRANCHING.level_slack
         * (level - solution.variables[1 + maximum])
         * (maximum < relaxation.phases)
     )
@@ -111,7 +111,7 @@ def split_count(master: Master, solution: Solution) -> Split | None:
     prices = np.append(prices, byte_price(relaxation, solution)) * relaxation.scale[:HOST]
     classes, best = (
         problem.options.table_class[options],
-        (PARAMETERS.least_promise, -1, 0, 0.0, 0.0),
+        (BRANCHING.least_promise, -1, 0, 0.0, 0.0),
     )
     for table_class in np.unique(classes[np.abs(amounts - amounts.round()) > 1e-6]).tolist():
         mine = classes == table_class
@@ -119,7 +119,7 @@ def split_count(master: Master, solution: Solution) -> Split | None:
             loads = problem.even_load[row, options[mine]]
             order = np.argsort(-loads)
             above, steps = amounts[mine][order].cumsum()[:-1], -np.diff(loads[order])
-            promises = PARAMETERS.count_promise * price * steps * np.abs(above - above.round())
+            promises = BRANCHING.count_promise * price * steps * np.abs(above - above.round())
             if len(promises) and promises[at := promises.argmax()] > best[0]:
                 best = promises[at], table_class, row, loads[order[at]] - steps[at] / 2, above[at]
     promise, table_class, row, level, count = best

@@ -20,7 +20,7 @@ from shardwise.planner.bound.relaxation import Relaxation, Row, hottest_offset
 from shardwise.planner.bound.splits import Split, byte_price, variable_prices
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import BRANCHING
 
 
 class Count(NamedTuple):
@@ -84,23 +84,23 @@ class Tiers:
         room -= self._common[solution.choices] @ solution.amounts
         peaks = np.append(solution.variables[1 : 1 + relaxation.phases], room)
         prices = variable_prices(relaxation, solution)[: relaxation.phases]
-        prices = np.append(prices, byte_price(relaxation, solution) + PARAMETERS.tier_memory_price)
+        prices = np.append(prices, byte_price(relaxation, solution) + BRANCHING.tier_memory_price)
 
         def weigh(count: Count) -> tuple[float, Count, Floats]:
             return self._weigh(count, amounts, loads, peaks, prices)
 
         mine = [count for count in known if count.span == self.span]
         fresh = [c for c in self._candidates(amounts, loads, prices, effort) if c not in mine]
-        trials = [weigh(count) for count in (*mine[-PARAMETERS.tier_trials :], *fresh)]
+        trials = [weigh(count) for count in (*mine[-BRANCHING.tier_trials :], *fresh)]
         rise, count, duals = max(trials, key=lambda trial: trial[0], default=(0.0, None, None))
-        if count is None or duals is None or rise < PARAMETERS.least_promise:
+        if count is None or duals is None or rise < BRANCHING.least_promise:
             return None
         # A smaller top tier that does nearly as much leaves the other side fewer quanta.
         top = count.least % self._groups
         for smaller in sorted({1, (top + 1) // 2} - {top}) if count not in mine else ():
             if (trial := count._replace(least=count.least - top + smaller)) not in mine:
                 found = weigh(trial)
-                if found[0] > PARAMETERS.tier_share * rise:
+                if found[0] > BRANCHING.tier_share * rise:
                     rise, count, duals = found
                     break
         cut = self._cut(count, duals)
@@ -126,7 +126,7 @@ class Tiers:
     ) -> list[Count]:
         """Return the few counts of the solution's largest shards that come out most uneven."""
         priced = loads * prices[self._row_of, None]
-        most_sizes, most_counts = effort * PARAMETERS.tier_sizes, effort * PARAMETERS.tier_trials
+        most_sizes, most_counts = effort * BRANCHING.tier_sizes, effort * BRANCHING.tier_trials
         largest = np.argsort(-priced * np.minimum(amounts, 1), axis=1)[:, :most_sizes]
         measures = np.repeat(np.arange(len(loads)), largest.shape[1])
         sizes = loads[measures, largest.ravel()].clip(1e-12)
@@ -137,7 +137,7 @@ class Tiers:
         unevenness = -least % self._groups / self._groups * each * (least > 0)
         found: dict[bytes, Count] = {}
         for i in np.argsort(-unevenness, kind="stable").tolist():
-            if len(found) < most_counts and unevenness[i] > PARAMETERS.least_promise:
+            if len(found) < most_counts and unevenness[i] > BRANCHING.least_promise:
                 count = Count(self.span, int(measures[i]), float(sizes[i]), int(least[i]))
                 found.setdefault(quanta[i].tobytes(), count)
         self._budget.spend(calls=60, cells=5 * quanta.size)
@@ -152,7 +152,7 @@ class Tiers:
         # A solution with a fraction fewer quanta is weighed as if it had them all.
         short = max(1.0, count.least / max(float(quanta @ amounts), 1e-9))
         totals = np.vstack([loads, quanta]) * np.where(quanta > 0, short * amounts, amounts)
-        if totals.shape[1] > PARAMETERS.tier_columns:
+        if totals.shape[1] > BRANCHING.tier_columns:
             totals = _merged(totals)
         measures, program = len(loads), self._program
         rises = np.eye(len(prices))[self._row_of]
@@ -200,8 +200,8 @@ class Tiers:
 def _merged(totals: Floats) -> Floats:
     """Add up the columns whose loads are nearly proportional, to keep the linear program small."""
     shares = totals / totals.sum(axis=1, keepdims=True).clip(1e-30)
-    keys: Ints = (PARAMETERS.tier_directions * shares / shares.sum(axis=0).clip(1e-30)).round()
+    keys: Ints = (BRANCHING.tier_directions * shares / shares.sum(axis=0).clip(1e-30)).round()
     _, inverse = np.unique(
-        (PARAMETERS.tier_directions + 1.0) ** np.arange(len(keys)) @ keys, return_inverse=True
+        (BRANCHING.tier_directions + 1.0) ** np.arange(len(keys)) @ keys, return_inverse=True
     )
     return np.array([np.bincount(inverse, row) for row in totals])

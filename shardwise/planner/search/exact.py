@@ -22,7 +22,7 @@ import pulp
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import EFFORT
 from shardwise.planner.problem import Problem
 from shardwise.planner.state import State
 
@@ -54,7 +54,7 @@ def solve_exactly(
     program = _Program(problem, options, unit_ms, count_memory)
     # The thread pool is shared by the process, and refuses a different number of threads.
     highspy.Highs.resetGlobalScheduler(True)
-    limits = {"timeLimit": max(budget.seconds_left, 1e-9), "mip_max_nodes": PARAMETERS.exact_nodes}
+    limits = {"timeLimit": max(budget.seconds_left, 1e-9), "mip_max_nodes": EFFORT.exact_nodes}
     with suppress(_Solved):
         program.lp.solve(_Highs(msg=False, threads=1, gapRel=0.0, gapAbs=0.0, **limits, **_LEAN))
     highs = program.lp.solverModel

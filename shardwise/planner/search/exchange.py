@@ -13,7 +13,7 @@ import numpy as np
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY, TIME, Mask
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import BALANCING
 from shardwise.planner.search.score import ROUNDING, Scorer, bounded_exp
 from shardwise.planner.state import COLUMN, GROUP, ITEM, TYPE, State
 
@@ -75,7 +75,7 @@ class _Exchanges:
         totals = problem.type_total[:, self.types]
         self.sizes = totals[TIME].sum(axis=0) + 1e-12 * scorer.scale_ms
         #: How often these shards get a round: less if they carry little, or few can be told apart.
-        self.chance = min(1.0, 2 * len(rows) / len(state.shards) + PARAMETERS.least_chance)
+        self.chance = min(1.0, 2 * len(rows) / len(state.shards) + BALANCING.least_chance)
         self.moved = None
         if moved := problem.moved_bytes:
             keys = zip(
@@ -85,7 +85,7 @@ class _Exchanges:
         cells //= 2 * self.span * len(state.load)
         wanted = min(np.log2(max(cells, 1) / (self.groups // 2)), 2 * len(rows) / self.groups + 2)
         self.size = int(
-            min(max(wanted, PARAMETERS.exchange_shards[0]), PARAMETERS.exchange_shards[1])
+            min(max(wanted, BALANCING.exchange_shards[0]), BALANCING.exchange_shards[1])
         )
         self.pairs = min(max(cells >> self.size, 1), self.groups // 2)
 
@@ -132,7 +132,7 @@ class _Exchanges:
             steps = deltas[HOST].reshape(len(pairs), 2, -1, shared, self.size).sum(axis=3) * apart
             spills = under_subsets(pools[ranks[..., ::shared]], steps / problem.memory_unit)
             over += np.maximum(spills, 0).sum(axis=1)
-        penalty = PARAMETERS.exchange_overflow_penalty / softness * scorer.scale_ms
+        penalty = BALANCING.exchange_overflow_penalty / softness * scorer.scale_ms
         change += (over - over[:, :1]) * np.float32(penalty)
         others = pairs.sum(axis=1)[:, None] - homes
         moved_bytes = 0.0

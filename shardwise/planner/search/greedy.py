@@ -7,7 +7,7 @@ import numpy as np
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import PLACING
 from shardwise.planner.search.score import MAX_EXPONENT, Scorer
 from shardwise.planner.state import State
 
@@ -99,7 +99,7 @@ def place(
     peaks = np.maximum(means, largest[TIME].max(axis=1, initial=0))
     prices = scorer.prices(scorer.path_ms(state, np.append(peaks, 0)))
     prices[-1] = max(prices[-1], byte_ms)
-    widths = scorer.widths(peaks, PARAMETERS.placing_softness)
+    widths = scorer.widths(peaks, PLACING.placing_softness)
     room = state.room - problem.options.common_bytes[options].sum()
     # The heights in time start at minus their final level, as those of memory do.
     placer = Placer(state, widths, prices * np.exp(-np.append(peaks, 0) / widths))

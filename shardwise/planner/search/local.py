@@ -5,7 +5,7 @@ import numpy as np
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import BALANCING, EFFORT, PLACING, REINSERTION
 from shardwise.planner.search import exchange, greedy
 from shardwise.planner.search.reinsert import reinsert
 from shardwise.planner.search.score import Scorer
@@ -18,13 +18,13 @@ class LocalSearch:
     def __init__(self, scorer: Scorer, byte_ms: float, budget: Budget) -> None:
         """Prepare a search. `byte_ms` is the price in step time of one byte on every rank."""
         self.problem, self.scorer, self.byte_ms = scorer.problem, scorer, byte_ms
-        self.budget, self.rng = budget, np.random.default_rng(PARAMETERS.seed)
+        self.budget, self.rng = budget, np.random.default_rng(EFFORT.seed)
 
     def construct(self, options: Ints, start: State | None = None) -> State:
         """Place the items that `start` lacks under `options`, weighing memory until they fit."""
         start = start or State.empty(self.problem)
         items, attempts = np.flatnonzero(start.option < 0), list[State]()
-        for weight in PARAMETERS.placing_memory_weights:
+        for weight in PLACING.placing_memory_weights:
             if attempts and not attempts[-1].overflow_bytes:
                 break
             byte_ms = max(self.byte_ms, weight * self.scorer.byte_ms)
@@ -38,10 +38,10 @@ class LocalSearch:
 
         No option changes. The softness of the peaks falls from `softest` over the `rounds`.
         """
-        widest, sharpest = PARAMETERS.balance_softness
+        widest, sharpest = BALANCING.balance_softness
         softness = np.geomspace(softest or widest, sharpest, rounds).tolist()
         balanced = exchange.balance(
-            state, self.scorer, softness, self.rng, PARAMETERS.exchange_cells, self.budget
+            state, self.scorer, softness, self.rng, BALANCING.exchange_cells, self.budget
         )
         return min(state, balanced, key=self.scorer.standing)
 
@@ -52,7 +52,7 @@ class LocalSearch:
         """
         scorer, budget, until = self.scorer, self.budget, self.budget.work + work
         best, best_standing = state, scorer.standing(state)
-        widths = scorer.widths(state.peaks, PARAMETERS.search_softness)
+        widths = scorer.widths(state.peaks, REINSERTION.search_softness)
         energy = scorer.score(state, widths)
         while (left := (until - budget.work) / work) > 0 and not budget.spent():
             if best.step_ms <= enough_ms and not best.overflow_bytes:
@@ -63,36 +63,17 @@ class LocalSearch:
                 continue
             if (standing := scorer.standing(candidate)) < best_standing:
                 best, best_standing = candidate, standing
-            heat = PARAMETERS.temperature * scorer.scale_ms * left * self.rng.exponential()
+            heat = REINSERTION.temperature * scorer.scale_ms * left * self.rng.exponential()
             if (candidate_energy := scorer.score(candidate, widths)) < energy + heat:
                 state, energy = candidate, candidate_energy
         return best
 
-    def join_neighbours(self, state: State) -> State:
-        """Join the column shards that an item has on one rank group, if that scores better."""
-        problem, options = state.problem, state.problem.options
-        pairs, counts = np.unique(state.shards[:, [ITEM, GROUP]], axis=0, return_counts=True)
-        for item in np.unique(pairs[counts > 1, 0]).tolist():
-            groups, present = pairs[pairs[:, 0] == item, 1], state.option[item]
-            groups = groups[np.argsort(-counts[pairs[:, 0] == item], kind="stable")]
-            own = problem.options_of(item)
-            alike = problem.fitting[own] & (options.fixed_set[own] == options.fixed_set[present])
-            alike &= (options.counts[own].sum(1) == len(groups)) & (
-                options.span[own] == options.span[present]
-            )
-            if alike.any() and not self.budget.spent():
-                freed = np.array([item])
-                rest = state.without(freed)
-                joined = (rest.with_items(freed, option, groups) for option in own[alike, None])
-                state = min(state, *joined, key=self.scorer.standing)
-        return state
-
     def _rebuilt(self, state: State, widths: Floats) -> State:
         """Return `state` with a few items placed anew, and the load evened around them."""
         problem, rng = self.problem, self.rng
-        byte_ms = self.byte_ms * rng.lognormal(0, PARAMETERS.price_jitter)
+        byte_ms = self.byte_ms * rng.lognormal(0, REINSERTION.price_jitter)
         if state.overflow_bytes:
-            byte_ms += self.scorer.byte_ms * _log_uniform(rng, PARAMETERS.overflow_prices)
+            byte_ms += self.scorer.byte_ms * _log_uniform(rng, REINSERTION.overflow_prices)
         items, shunned = self._items_to_free(state, widths)
         options = state.option[items]
         first = problem.options.types[options, 0]
@@ -105,12 +86,12 @@ class LocalSearch:
         if shunned is not None:
             unpaid[problem.fixed_sets[:, shunned]] = np.inf
         candidates = np.array([self._candidates(state, i, unpaid, byte_ms) for i in items.tolist()])
-        softness = _log_uniform(rng, PARAMETERS.beam_softness), PARAMETERS.search_softness
+        softness = _log_uniform(rng, REINSERTION.beam_softness), REINSERTION.search_softness
         state = reinsert(state, items, candidates, self.scorer, softness, byte_ms, rng, self.budget)
-        repairs = min(len(state.shards) // PARAMETERS.shards_per_repair, PARAMETERS.repair_rounds)
-        rounds = [PARAMETERS.search_softness] * repairs
+        repairs = min(len(state.shards) // REINSERTION.shards_per_repair, REINSERTION.repair_rounds)
+        rounds = [REINSERTION.search_softness] * repairs
         return (
-            exchange.balance(state, self.scorer, rounds, rng, PARAMETERS.repair_cells, self.budget)
+            exchange.balance(state, self.scorer, rounds, rng, BALANCING.repair_cells, self.budget)
             if rounds
             else state
         )
@@ -123,8 +104,8 @@ class LocalSearch:
             the items that share a rare fixed cost, and the index of that cost, to be avoided.
         """
         problem, rng, scorer = self.problem, self.rng, self.scorer
-        fewest, most = PARAMETERS.items_freed
-        if rng.random() < PARAMETERS.shun_chance:
+        fewest, most = REINSERTION.items_freed
+        if rng.random() < REINSERTION.shun_chance:
             brings = problem.fixed_sets[problem.options.fixed_set[state.option]]
             users = brings.sum(axis=0)
             if len(rare := np.flatnonzero((users > 0) & (users <= 2 * most))):
@@ -160,13 +141,13 @@ class LocalSearch:
             costs += byte_ms * problem.even_load[HOST, own] * self.rng.integers(2)
         open_ = np.flatnonzero(problem.fitting[own] & np.isfinite(costs))
         if not len(open_):
-            return np.full(PARAMETERS.candidates, present)
+            return np.full(REINSERTION.candidates, present)
         ranked = own[open_[np.argsort(costs[open_], kind="stable")]]
         drawn = ranked[
-            ((len(ranked) + 1) ** self.rng.random(PARAMETERS.candidates)).astype(int) - 1
+            ((len(ranked) + 1) ** self.rng.random(REINSERTION.candidates)).astype(int) - 1
         ]
         if np.isfinite(unpaid[problem.options.fixed_set[present]]) and problem.usable[present]:
-            drawn[: PARAMETERS.present_candidates] = present
+            drawn[: REINSERTION.present_candidates] = present
         return drawn
 
 

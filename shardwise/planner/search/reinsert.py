@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.estimators.cost import Floats, Ints
 from shardwise.planner.budget import Budget
 from shardwise.planner.options import HOST, MEMORY
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import REINSERTION, SCORE
 from shardwise.planner.problem import Problem
 from shardwise.planner.search.score import MAX_EXPONENT, ROUNDING, Scorer, bounded_exp
 from shardwise.planner.state import State
@@ -57,7 +57,7 @@ def reinsert(
     preference = _Preference(problem, candidates, rng)
     even = problem.even_load[:HOST, candidates] / widths[:, None, None]
     own_ms = options.common_ms[candidates] @ scorer.fold
-    own_ms += scorer.complexity_ms * options.complexity[candidates][..., None]
+    own_ms += scorer.oddity_ms * options.oddity[candidates][..., None]
     brings = problem.fixed_sets[options.fixed_set[candidates]]
     fixed_ms = problem.fixed_ms @ scorer.fold
     # Until its turn, an item counts as under its first candidate.
@@ -65,14 +65,14 @@ def reinsert(
     common_ms = state.common_ms @ scorer.fold + own_ms[:, 0].sum(axis=0) + before_ms
     common_ms = (common_ms - scorer.objective.constant_ms)[None, None]
     even, own_ms = even - even[..., :1], own_ms - own_ms[:, :1]
-    penalty = PARAMETERS.overflow_penalty * scorer.byte_ms * units[MEMORY]
+    penalty = SCORE.overflow_penalty * scorer.byte_ms * units[MEMORY]
     spills = state.load[HOST].any() or options.offloads[candidates].any()
     pool_room = problem.pool_bytes / units[HOST]
     count, runs, ones = candidates.shape[1], copies.shape[2], np.ones(world, np.float32)
     firsts = world * np.arange(count * runs).reshape(count, runs, 1)
     breadth = min(
-        max(PARAMETERS.beam_cells // (count * state.load.size), PARAMETERS.beam[0]),
-        PARAMETERS.beam[1],
+        max(REINSERTION.beam_cells // (count * state.load.size), REINSERTION.beam[0]),
+        REINSERTION.beam[1],
     )
 
     def pool_excess(load: Floats) -> Floats:
@@ -178,7 +178,7 @@ class _Preference:
         self._by_host = (spans > 1) & (spans < problem.world)
         self._one_host = options.one_host[candidates][..., None]
         self._any_by_host, self._any_one_host = self._by_host.any(), self._one_host.any()
-        jitter = 1 + PARAMETERS.placing_jitter * rng.random((*candidates.shape, problem.world))
+        jitter = 1 + REINSERTION.placing_jitter * rng.random((*candidates.shape, problem.world))
         jitter[:, 0] = 1
         self._jitter = jitter.astype(np.float32)
         self._barred = np.where(problem.allowed_sets[options.allowed_set[candidates]], 0, np.inf)

@@ -1,6 +1,6 @@
 """What the search minimises: the step with soft peaks, plus small terms that break ties.
 
-    score = step + hidden phases + memory of the fullest rank + complexity + migration + overflow
+    score = step + hidden phases + memory of the fullest rank + oddity + migration + overflow
 
 A *soft peak* is `width * log(sum(exp(load / width)))`. It lies a little above the true peak, and
 falls when any of several slow ranks is relieved. *Softness* is the width as a share of the peak.
@@ -11,7 +11,7 @@ import numpy as np
 from shardwise.estimators.cost import Floats
 from shardwise.estimators.objective import Objective
 from shardwise.planner.options import HOST, MEMORY, TIME
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.parameters import SCORE
 from shardwise.planner.problem import Problem
 from shardwise.planner.state import State
 
@@ -35,20 +35,20 @@ class Scorer:
         self.problem, self.scale_ms = problem, max(scale_ms, 1e-9)
         #: The price of a byte if a whole device were worth a whole step.
         self.byte_ms = self.scale_ms / problem.memory_unit
-        weights, hidden = problem.objective.weights, PARAMETERS.hidden_weight
-        memory = np.full(len(weights), PARAMETERS.memory_weight * self.byte_ms)
+        weights, hidden = problem.objective.weights, SCORE.hidden_weight
+        memory = np.full(len(weights), SCORE.memory_weight * self.byte_ms)
         self.objective = Objective(
             np.column_stack([weights + hidden, memory]), problem.objective.constant_ms
         )
         #: Turns times by path and in series into the score's times by path.
         self.fold = np.vstack([np.eye(len(weights)), np.full(len(weights), hidden)])
         pieces = max(len(problem.items), problem.world)
-        self.complexity_ms = PARAMETERS.complexity_weight * self.scale_ms / pieces
+        self.oddity_ms = SCORE.oddity_weight * self.scale_ms / pieces
 
     def widths(self, peaks: Floats, softness: float) -> Floats:
         """Return the widths of the soft peaks, for phases whose peaks are about `peaks`."""
-        least = PARAMETERS.least_peak * max(peaks.max(), PARAMETERS.least_peak * self.scale_ms)
-        memory = max(softness, PARAMETERS.memory_softness) * self.problem.memory_unit
+        least = SCORE.least_peak * max(peaks.max(), SCORE.least_peak * self.scale_ms)
+        memory = max(softness, SCORE.memory_softness) * self.problem.memory_unit
         return np.array([softness * max(peak, least) for peak in peaks.tolist()] + [memory])
 
     def soften(self, load: Floats, room: Floats, widths: Floats) -> tuple[Floats, Floats]:
@@ -67,7 +67,7 @@ class Scorer:
         """Return each peak's marginal cost: its weight, averaged over the near-longest paths."""
         if len(path_ms) == 1:
             return self.objective.weights[0].copy()
-        near = np.exp((path_ms - path_ms.max()) / (PARAMETERS.path_softness * self.scale_ms))
+        near = np.exp((path_ms - path_ms.max()) / (SCORE.path_softness * self.scale_ms))
         return near @ self.objective.weights / near.sum()
 
     def score(self, state: State, widths: Floats | None = None) -> float:
@@ -78,9 +78,9 @@ class Scorer:
             peaks, _ = self.soften(state.load, state.room, widths)
         return float(
             self.path_ms(state, peaks).max()
-            + self.complexity_ms * self.problem.options.complexity[state.placed_options].sum()
+            + self.oddity_ms * self.problem.options.oddity[state.placed_options].sum()
             + self.problem.migration_ms_per_byte * state.moved_bytes
-            + PARAMETERS.overflow_penalty * self.byte_ms * state.overflow_bytes
+            + SCORE.overflow_penalty * self.byte_ms * state.overflow_bytes
         )
 
     def standing(self, state: State) -> tuple[bool, float]:

@@ -11,10 +11,11 @@ from shardwise.estimators.cost import Ints
 from shardwise.planner import baselines
 from shardwise.planner.bound.branching import Tree
 from shardwise.planner.budget import Budget, one_thread
-from shardwise.planner.options import MEMORY
-from shardwise.planner.parameters import PARAMETERS
+from shardwise.planner.options import MEMORY, Mask
+from shardwise.planner.parameters import BALANCING, EFFORT, PLAINNESS, REINSERTION
 from shardwise.planner.problem import Problem
 from shardwise.planner.search.local import LocalSearch
+from shardwise.planner.search.plainer import plainer
 from shardwise.planner.search.score import Scorer
 from shardwise.planner.state import State
 
@@ -24,7 +25,8 @@ class Goal(Enum):
 
     FIT = "any plan that fits"
     FAST = "the shortest step"
-    TIDY = "nearly the shortest step, with even memory where that comes cheaply"
+    SIMPLE = "the shortest step, made plainer where that is free"
+    PLAIN = "the plainest among those with nearly the shortest step"
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,6 @@ class Result:
     stop_reason: str
     #: What a byte on every rank is worth. Zero while memory is ample.
     byte_ms: float = 0.0
-    #: The step of a faster plan that uses barred options, if one was found.
-    inexact_ms: float | None = None
 
     @property
     def fits(self) -> bool:
@@ -52,22 +52,24 @@ class Result:
         reason = self.stop_reason
         if self.state and reason != "time_limit":
             gap = 1 - bound_ms / max(self.state.step_ms, 1e-30)
-            close = "gap" if gap <= PARAMETERS.target_gap else "budget"
-            reason = "optimal" if gap <= PARAMETERS.optimal_gap else close
+            close = "gap" if gap <= EFFORT.target_gap else "budget"
+            reason = "optimal" if gap <= EFFORT.optimal_gap else close
         return replace(self, bound_ms=bound_ms, stop_reason=reason)
 
 
 @one_thread()
-def lower_bound(problem: Problem, budget: Budget, count_memory: bool) -> float:
-    """Return a bound on the steps of a problem's plans, without looking for any plan."""
+def lower_bound(
+    problem: Problem, budget: Budget, count_memory: bool, enough_ms: float = np.inf
+) -> float:
+    """Return a bound on the steps of a problem's plans, raised no further than `enough_ms`."""
     tree = _Search(problem, budget, count_memory, 0.0).tree
-    tree.grow(PARAMETERS.brief_share * PARAMETERS.work[0], np.inf)
+    tree.grow(EFFORT.brief_share * EFFORT.work[0], enough_ms)
     return tree.bound_ms
 
 
 @one_thread()
 def solve(
-    problem: Problem, budget: Budget, count_memory: bool = True, goal: Goal = Goal.TIDY
+    problem: Problem, budget: Budget, count_memory: bool = True, goal: Goal = Goal.PLAIN
 ) -> Result:
     """Return the best plan that the counted work finds, with a bound.
 
@@ -83,65 +85,83 @@ def solve(
         return Result(problem, None, np.inf, "optimal")
     search.run()
     fastest, bound_ms = search.best, search.bound_ms
-    best, inexact_ms, close = fastest, None, search.done()
-    if goal is Goal.TIDY and not fastest.overflow_bytes:
-        best = _tidied(search)
+    best, close = fastest, search.done()
+    if goal in (Goal.SIMPLE, Goal.PLAIN) and not fastest.overflow_bytes:
+        best = _plainest(search, PLAINNESS.most_given_up if goal is Goal.PLAIN else 0.0)
     reason = "time_limit" if budget.cut_short else "gap" if close else "budget"
-    if goal is Goal.TIDY and not best.overflow_bytes and not budget.cut_short:
-        inexact_ms = _with_barred_options(search, best)
-    if not best.overflow_bytes and best.step_ms * (1 - PARAMETERS.optimal_gap) <= bound_ms:
+    if not best.overflow_bytes and best.step_ms * (1 - EFFORT.optimal_gap) <= bound_ms:
         reason = "optimal"
-    return Result(problem, best, bound_ms, reason, search.tree.byte_ms, inexact_ms)
+    return Result(problem, best, bound_ms, reason, search.tree.byte_ms)
 
 
-def _with_barred_options(search: "_Search", best: State) -> float | None:
-    """Search briefly with every option, and return the step if it clearly beats `best`."""
-    problem, budget = search.problem, search.budget
-    if not problem.options.barred.any() or not budget.seconds_left:
+@one_thread()
+def search_with(usable: Mask, start: State, budget: Budget, worth_ms: float) -> State | None:
+    """Search briefly among other options than those of `start`, to tell what they would change.
+
+    Returns:
+        The best plan found that fits, if it takes less than `worth_ms`.
+    """
+    if not budget.seconds_left:
         return None
     # The plan is settled, so a time limit that cuts this search short must not mark it.
-    budget = Budget(budget.seconds_left)
-    worth_ms = best.step_ms - PARAMETERS.nearly_equal * search.scorer.scale_ms
-    wider = _Search(
-        replace(problem, usable=problem.usable | problem.options.barred), budget, True, 0.0
-    )
-    if wider.tree.bound_ms > worth_ms:
+    search = _Search(replace(start.problem, usable=usable), Budget(budget.seconds_left), True, 0.0)
+    if search.tree.bound_ms >= worth_ms:
         return None
-    wider.run_briefly(best)
-    found = wider.best
-    gains = found.step_ms < worth_ms and problem.options.barred[found.option].any()
-    return found.step_ms if gains and not found.overflow_bytes else None
+    search.run_briefly(start)
+    if search.best.overflow_bytes or search.best.step_ms > EFFORT.aside_gap * search.bound_ms:
+        search.run()
+    fits = not (search.best.overflow_bytes or search.budget.cut_short)
+    return search.best if fits and search.best.step_ms < worth_ms else None
 
 
-def _tidied(search: "_Search") -> State:
-    """Look for a nearly as fast plan with even memory."""
+def _plainest(search: "_Search", given_up: float) -> State:
+    """Return the plainest plan found that is at most the share `given_up` slower than the best.
+
+    Host memory is given up first, then odd options, then uneven memory. A baseline is faster
+    only if that is the price of leaving host memory.
+    """
     problem, best = search.problem, search.best
-    limit_ms = best.step_ms + PARAMETERS.nearly_equal * search.scorer.scale_ms
+    limit_ms = resident_limit_ms = best.step_ms * (1 + given_up)
     if simple := search.best_baseline(limit_ms):
         search.offer(simple)
-        best, limit_ms = min(search.best, simple, key=_step), min(limit_ms, simple.step_ms)
+        best = min(search.best, simple, key=_step)
+        limit_ms = min(best.step_ms * (1 + given_up), simple.step_ms)
 
-    def within(narrower: Problem, worth_ms: float) -> State | None:
+    def narrowed(narrower: Problem, enough_ms: float, worth_ms: float) -> "_Search | None":
         if search.budget.spent():
             return None
-        again = _Search(narrower, search.budget, True, (best.step_ms + limit_ms) / 2)
-        if again.tree.bound_ms > worth_ms:
-            return None
-        again.run_briefly(best)
-        return None if again.best.overflow_bytes else again.best
+        again = _Search(narrower, search.budget, True, enough_ms)
+        again.give_up_ms = worth_ms
+        return again if again.tree.bound_ms <= worth_ms else None
 
+    # Leaving host memory takes a new packing of all the tables, which no single change reaches.
+    offloads, starts = problem.options.offloads, problem.class_start[:-1]
+    must = ~np.logical_or.reduceat(problem.usable & ~offloads, starts)[problem.options.table_class]
+    if given_up and (offloads & ~must)[best.option].any():
+        search.budget.tell("looking for a plan in device memory")
+        resident = replace(problem, usable=problem.usable & (must | ~offloads))
+        if again := narrowed(resident, best.step_ms, resident_limit_ms * (1 + given_up)):
+            again.run()
+            if not again.best.overflow_bytes and again.best.step_ms <= resident_limit_ms:
+                search, best = again, again.best
+            elif not again.best.overflow_bytes:  # Offloading must stay worth its price.
+                limit_ms = min(limit_ms, again.best.step_ms / (1 + given_up))
+    best = search.plainer(best, limit_ms)
     used = 1 - (best.room - best.load[MEMORY]) / problem.rank_bytes
-    for ratio in PARAMETERS.even_memory:
+    for ratio in PLAINNESS.even_memory:
         share = ratio * used.mean()
-        if used.max() > max(share, PARAMETERS.roomy_share):
-            search.budget.tell("evening out memory")
-            capacity = problem.capacity - (1 - share) * problem.rank_bytes
-            even = within(replace(best.problem, capacity=capacity), limit_ms)
-            if even and even.step_ms <= limit_ms:
-                best = even
-                break
-    joined = search.local.join_neighbours(best)
-    best = joined if joined.step_ms <= max(limit_ms, best.step_ms) else best
+        if used.max() <= max(share, PLAINNESS.roomy_share):
+            break
+        search.budget.tell("evening out memory")
+        capacity = problem.capacity - (1 - share) * problem.rank_bytes
+        usable = best.problem.usable & (~offloads | offloads[best.option].any())
+        tighter = replace(problem, capacity=capacity, usable=usable)
+        if again := narrowed(tighter, (best.step_ms + limit_ms) / 2, limit_ms):
+            again.run_briefly(best)
+            if not again.best.overflow_bytes and again.best.step_ms <= limit_ms:
+                even = again.plainer(again.best, limit_ms)
+                if even.oddity < best.oddity + PLAINNESS.uneven_memory:
+                    return even.under(problem)
     return best.under(problem)
 
 
@@ -164,9 +184,11 @@ class _Search:
         self.tree = Tree(problem, self.scorer.scale_ms, count_memory, budget)
         self.tree.solve_root()
         self.local = LocalSearch(self.scorer, self.tree.byte_ms, budget)
-        base, per_item, most = PARAMETERS.work
+        base, per_item, most = EFFORT.work
         items = len(problem.items)
-        self._work = min(base + per_item * items, PARAMETERS.most_item_work * items, most)
+        self._work = min(base + per_item * items, EFFORT.most_item_work * items, most)
+        #: The search stops once its bound passes this.
+        self.give_up_ms = np.inf
         self._found: list[State] = []
         self._placed: dict[bytes, State] = {}
 
@@ -189,40 +211,42 @@ class _Search:
         self.budget.tell(f"searching: {found}, bound {self.bound_ms:.4f} ms")
 
     def done(self) -> bool:
-        """Tell whether the best plan is good enough, or none can fit."""
+        """Tell whether the best plan is good enough, or none can be."""
+        if self.bound_ms > self.give_up_ms:
+            return True
         fits = not self.best.overflow_bytes
         return self.best.step_ms <= self._target_ms() if fits else self.bound_ms == np.inf
 
     def _target_ms(self) -> float:
-        return max(self._enough_ms, self.bound_ms + PARAMETERS.target_gap * self.scorer.scale_ms)
+        return max(self._enough_ms, self.bound_ms + EFFORT.target_gap * self.scorer.scale_ms)
 
     def _goes_on(self) -> bool:
         return not (self.done() or self.budget.spent())
 
     def run(self) -> None:
         """Alternate between raising the bound and lowering the step."""
-        self._guess(PARAMETERS.start_heights)
+        self._guess(EFFORT.start_heights)
         # The relaxation fills every byte with shards of any size, so its options may not pack.
-        for limits in PARAMETERS.packable:
+        for limits in EFFORT.packable:
             if self.best.overflow_bytes and self._goes_on():
                 self._start_from(self.problem.packable(*limits))
         # Thrifty options are tried even with no time left, since any plan is better than none.
-        for fill in PARAMETERS.thrifty_fills:
+        for fill in EFFORT.thrifty_fills:
             if self.best.overflow_bytes:
                 self.offer(self._balanced(self.local.construct(self.problem.thrifty_options(fill))))
         exact_first = not self.best.overflow_bytes and self._solve_if_small()
-        for shares in PARAMETERS.rounds:
+        for shares in EFFORT.rounds:
             self._round(*shares)
-        wide = self.best.step_ms - self.bound_ms > PARAMETERS.wide_gap * self.scorer.scale_ms
-        if wide and len(self.problem.items) <= PARAMETERS.wide_gap_items:
-            self._round(*PARAMETERS.wide_gap_round)
+        wide = self.best.step_ms - self.bound_ms > EFFORT.wide_gap * self.scorer.scale_ms
+        if wide and len(self.problem.items) <= EFFORT.wide_gap_items:
+            self._round(*EFFORT.wide_gap_round)
         if not exact_first:
             self._solve_if_small()
 
     def _round(self, bound_share: float, start_share: float, best_share: float) -> None:
         """Spend these shares of the work on the bound, on a new start, and on the best plan."""
         if self._goes_on():
-            close_ms = self.best.step_ms - PARAMETERS.target_gap * self.scorer.scale_ms
+            close_ms = self.best.step_ms - EFFORT.target_gap * self.scorer.scale_ms
             self.tree.grow(
                 bound_share * self._work, np.inf if self.best.overflow_bytes else close_ms
             )
@@ -244,7 +268,7 @@ class _Search:
         if self._goes_on() and not self.best.overflow_bytes:
             self._solve_if_small()
         if self._goes_on():
-            self.offer(self._improved(self._closest([self.best, *starts]), PARAMETERS.brief_share))
+            self.offer(self._improved(self._closest([self.best, *starts]), EFFORT.brief_share))
 
     def _closest(self, starts: Iterable[State]) -> State:
         """Return the most promising start. One that overflows a little is often easily repaired."""
@@ -265,13 +289,13 @@ class _Search:
         Each of `heights` gives one plan. It caps a shard's time, as a multiple of a phase's peak.
         """
         starts: list[State] = []
-        until = self.budget.work + PARAMETERS.brief_share * self._work
+        until = self.budget.work + EFFORT.brief_share * self._work
         for height in heights:
             if starts and (self.budget.work > until or not self._goes_on()):
                 break
             starts.append(self._start(self.tree.guess(height, self.local.rng)))
         if self._goes_on():
-            self.offer(self._improved(self._closest(starts), PARAMETERS.dive_share))
+            self.offer(self._improved(self._closest(starts), EFFORT.dive_share))
 
     def _start(self, proposals: Iterator[Ints]) -> State:
         """Place proposals in turn until one fits and the next is no better, and return the best."""
@@ -295,7 +319,7 @@ class _Search:
 
     def _start_anew(self, share: float) -> None:
         """Build a new plan from a depth-first dive in the branch-and-bound tree, and improve it."""
-        state = self._start(self.tree.dive(PARAMETERS.dive_share * self._work, self.local.rng))
+        state = self._start(self.tree.dive(EFFORT.dive_share * self._work, self.local.rng))
         gap_ms = self.best.step_ms - self.bound_ms
         if state.step_ms > self.best.step_ms + gap_ms and not self.best.overflow_bytes:
             state = self.best
@@ -304,10 +328,10 @@ class _Search:
 
     def _balanced(self, state: State, sharp: bool = False) -> State:
         """Return a balanced state. One that was balanced before needs only a few `sharp` rounds."""
-        base, per_shard, most = PARAMETERS.balance_rounds
+        base, per_shard, most = BALANCING.balance_rounds
         rounds = int(min(base + per_shard * len(state.shards), most))
         if sharp:
-            return self.local.balance(state, rounds // 2, PARAMETERS.search_softness)
+            return self.local.balance(state, rounds // 2, REINSERTION.search_softness)
         return self.local.balance(state, rounds)
 
     def _improved(self, state: State, share: float) -> State:
@@ -318,13 +342,13 @@ class _Search:
         """Run the exact program if the problem is tiny, or small with no fit; tell if it ran."""
         problem, fits = self.problem, not self.best.overflow_bytes
         step_ms = self.best.step_ms if fits else np.inf
-        if step_ms * (1 - PARAMETERS.optimal_gap) <= max(self.bound_ms, self._enough_ms):
+        if step_ms * (1 - EFFORT.optimal_gap) <= max(self.bound_ms, self._enough_ms):
             return False
         options = self.tree.hopeful_options()
         size = (
             problem.world // problem.options.span[options] @ (problem.options.counts[options] > 0)
         )
-        if size.sum() <= PARAMETERS.exact_size[not fits] and not self.budget.spent():
+        if size.sum() <= EFFORT.exact_size[not fits] and not self.budget.spent():
             # PuLP takes a while to import, and most searches never need it.
             from shardwise.planner.search.exact import solve_exactly
 
@@ -335,9 +359,14 @@ class _Search:
             self._exact_bound_ms = min(bound_ms, step_ms)
             if state:
                 self.offer(state)
-                self.offer(self.local.balance(state, PARAMETERS.balance_rounds[0]))
+                self.offer(self.local.balance(state, BALANCING.balance_rounds[0]))
             return True
         return False
+
+    def plainer(self, state: State, limit_ms: float) -> State:
+        """Return a plan with plainer options, whose step is within `limit_ms`."""
+        self.budget.tell("making the plan plainer")
+        return plainer(self.local, state, limit_ms, EFFORT.plainness_share * self._work)
 
     def best_baseline(self, limit_ms: float) -> State | None:
         """Return the fastest baseline's plan that fits, if it is faster than `limit_ms`."""
