@@ -1,5 +1,6 @@
 """`load_checkpoint(..., strict=False)`, against the state that the old model really had."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,8 +22,8 @@ class Net(nn.Module):
     def __init__(self, shapes):
         super().__init__()
         configs = [
-            torchrec.EmbeddingBagConfig(*shape, name, feature_names=[name])
-            for name, shape in shapes.items()
+            torchrec.EmbeddingBagConfig(count, dim, name, feature_names=[name])
+            for name, (count, dim) in shapes.items()
         ]
         self.tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
         self.mix = nn.Linear(sum(dim for _, dim in shapes.values()), 4)
@@ -57,7 +58,7 @@ def resume_changed(folder, kind):
     replica = copies(2) if kind == "adagrad" else whole(0)
     old, old_optimizer = build(OLD, {"grown": whole(0), "copied": replica}, kind)
     train(old, old_optimizer, OLD)
-    sw.save_checkpoint(old, folder, old_optimizer, extra=7)
+    sw.save_checkpoint(old, folder, old_optimizer, extra=np.int64(7))
     was, was_state = sw.full_state_dict(old), full_table_state(old)
 
     split = columns((1, 0)) if kind == "adagrad" else rows(2)

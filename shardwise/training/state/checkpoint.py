@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -92,7 +93,7 @@ def save_checkpoint(
         },
         "extra": extra,
     }
-    packed = run_or_fail_on_all_ranks(lambda: store.pack(objects), group)
+    packed = run_or_fail_on_all_ranks(lambda: store.pack(_without_numpy(objects)), group)
     store.write(folder, _stored(live.tensors, states), packed, group)
 
 
@@ -203,6 +204,17 @@ def _folder(path: PathLike) -> Path:
     if "://" in str(path):
         raise InputError(f"{path} is a URL. Name a folder that every rank has mounted.")
     return Path(path)
+
+
+def _without_numpy(value: object) -> object:
+    """Turn NumPy's numbers, which a step or a learning rate often is, into Python's."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: _without_numpy(each) for key, each in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_without_numpy, value))
+    return value
 
 
 def _stored(
