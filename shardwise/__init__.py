@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardwise.formats.model_file import load_model as load_model
     from shardwise.integrations.planner import ShardingPlanner as ShardingPlanner
     from shardwise.job.auto_plan import auto_plan as auto_plan
+    from shardwise.job.monitor import Monitor as Monitor
     from shardwise.measure.calibration import calibrate as calibrate
     from shardwise.measure.dense_layers import describe_dense as describe_dense
     from shardwise.profiling.measure import profile as profile
@@ -44,6 +45,7 @@ _EXPORTS = {
     "Constraint": "core.constraint",
     "InputError": "common.errors",
     "Model": "core.model",
+    "Monitor": "job.monitor",
     "NoPlanError": "common.errors",
     "Plan": "core.plan",
     "ShardingPlanner": "integrations.planner",

@@ -6,16 +6,19 @@ from typing import Any
 
 import click
 
-from shardwise.cli.options import model_from, model_options
-from shardwise.cli.output import refuse_inputs
+from shardwise import api
+from shardwise.cli.options import load_plan, model_from, model_options
+from shardwise.cli.output import is_plan_file, refuse_inputs
 from shardwise.cli.progress import progress
-from shardwise.common.errors import InputError
+from shardwise.common.errors import InputError, NoPlanError
 from shardwise.core.model import Model
+from shardwise.core.plan import Plan
 from shardwise.estimators.skew import curve_of
 from shardwise.formats.documents import to_yaml
 from shardwise.formats.model_file import check_model_output, file_data
 from shardwise.profiling.measure import profile
 from shardwise.reports.document import Grid, Section
+from shardwise.reports.drift import Drift
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import counted, printable
 
@@ -66,6 +69,9 @@ def command(
     SAMPLES are Parquet, text or NumPy files, or folders of them, with a row for each sample and a
     column for each feature. A cell holds an id or a list of ids, written like 3|17|4 in CSV.
     Criteo's and MovieLens' files are read as they are.
+
+    MODEL may be a plan. The command then says what has changed since the plan was made, and what a
+    replan would gain and move.
     """
     features = defaultdict(list)
     for pair in pairs:
@@ -80,7 +86,8 @@ def command(
     if output:
         check_model_output(output)
         refuse_inputs([output])
-    given = model_from(options)
+    plan = _plan_from(options)
+    given = plan.model if plan else model_from(options)
     with progress("Profiling") as tell:
         model = profile(
             given,
@@ -93,12 +100,37 @@ def command(
             max_samples=max_samples,
             progress=tell,
         )
-    if not output:
+    if not (output or plan):
         click.echo(to_yaml(file_data(model)), nl=False)
         return
-    model.save(output)
-    print_sections([_summary(model, given)])
-    click.echo(f"Wrote {printable(output)}", err=True)
+    if output:
+        model.save(output)
+    print_sections([_summary(model, given), *(_drift(plan, model).sections() if plan else ())])
+    if output:
+        click.echo(f"Wrote {printable(output)}", err=True)
+
+
+def _plan_from(options: dict[str, Any]) -> Plan | None:
+    """Return the plan that MODEL names, or None if it names a model."""
+    if not is_plan_file(options["model"]):
+        return None
+    if flags := [name for name, value in options.items() if name != "model" and value is not None]:
+        raise InputError(
+            f"--{flags[0].replace('_', '-')} would change the plan's model. Leave it out, or name "
+            "the model's file."
+        )
+    return load_plan(options["model"])
+
+
+def _drift(plan: Plan, seen: Model) -> Drift:
+    with progress("Replanning") as tell:
+        try:
+            replan = api.plan(
+                seen, plan.cluster, previous=plan, cost_model=plan.cost_model, progress=tell
+            )
+        except NoPlanError as error:
+            return Drift(plan, seen, None, str(error))
+    return Drift(plan, seen, replan)
 
 
 def _unescaped(text: str) -> str:

@@ -17,7 +17,15 @@ from shardwise.common.errors import InputError, suggest
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
-from shardwise.job.common import generators_restored, iterate, join_ranks, on_main_rank, to_stderr
+from shardwise.job.common import (
+    generators_restored,
+    iterate,
+    join_ranks,
+    on_main_rank,
+    plan_together,
+    stage_seconds,
+    to_stderr,
+)
 from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.measure.collectives import with_measured_links
 from shardwise.measure.cpu_speed import with_measured_kernels
@@ -26,15 +34,13 @@ from shardwise.measure.ranks import this_cluster
 from shardwise.measure.timing import max_over_ranks, typical
 from shardwise.measure.traffic import Lookup, batch_size_of, merged_traffic
 from shardwise.planner.budget import Progress
-from shardwise.reports.text import counted
+from shardwise.reports.text import counted, figure
 
 #: Assumed: the samples of all ranks that show a model's traffic, and the fewest and most batches.
 _SAMPLES, _BATCHES = 2**16, (4, 32)
 #: About how long to go on reading batches, and timing the dense layers.
 _READING_S, _TIMING_S = 5.0, 1.5
 _DENSE_STEPS = (3, 30)
-#: The search's limit. No stage takes more than `_STAGE_SHARE` of the process group's time-out.
-_SEARCH_S, _STAGE_SHARE = 60.0, 0.25
 _CLUSTER_KEYS = ("memory", "host_memory", "reserve")
 
 
@@ -52,6 +58,7 @@ def auto_plan(
     *,
     max_batches: int | None = None,
     device: torch.device | str | None = None,
+    process_group: dist.ProcessGroup | None = None,
     progress: Progress | None = to_stderr,
     **keywords: Any,
 ) -> Plan:
@@ -72,6 +79,7 @@ def auto_plan(
         max_batches: How many batches to read on each rank. By default it is as many as make 65,536
             samples on all ranks, from 4 to 32, and fewer if they are slow to come.
         device: This rank's device, as for `shard`.
+        process_group: The ranks that will share the model. By default, all.
         progress: Called on the first rank with lines of text. None shows nothing.
         **keywords: Those of `Model.from_module` and of `plan`, and `memory`, `host_memory` and
             `reserve` as in `Cluster.of`. What is given is not replaced by a measurement.
@@ -84,9 +92,8 @@ def auto_plan(
         InputError: On every rank, if an argument is wrong on any, or the module fails on a batch.
         NoPlanError: On every rank, if no plan fits the free memory.
     """
-    group, target = join_ranks("auto_plan", None, device)
-    stage_s = _STAGE_SHARE * group.get_group_store().timeout.total_seconds()
-    tell = on_main_rank(progress, group)
+    group, target = join_ranks("auto_plan", process_group, device)
+    stage_s, tell = stage_seconds(group), on_main_rank(progress, group)
 
     def prepare() -> tuple[_Keywords, Model, DenseLayers, Iterator[object]]:
         given = _sort_keywords(keywords)
@@ -118,23 +125,19 @@ def auto_plan(
         cluster = this_cluster(group, target, held)
         if target.type == "cpu":
             cluster = with_measured_kernels(cluster, model, group)
-        cluster = with_measured_links(cluster)
+        cluster = with_measured_links(cluster, group)
 
         tell(f"planning {counted(len(model.tables), 'table')} for {cluster.describe()}")
-        search = {"time_limit": min(_SEARCH_S, stage_s), **given.search}
-        # Every rank searches, so that none waits in a collective meanwhile.
-        plan = run_or_fail_on_all_ranks(
+        search = {"time_limit": stage_s, **given.search}
+        plan = plan_together(
             lambda: api.plan(model, _as_given(cluster, **given.cluster), **search), group
         )
     note = (
         f"Measured by auto_plan: the traffic in {read}, the dense layers' time, the free memory"
         f"{', the kernels' * (target.type == 'cpu')} and the links."
     )
-    texts = [replace(plan, notes=(*plan.notes, note)).to_json() if group.rank() == 0 else ""]
-    dist.broadcast_object_list(texts, group=group, group_src=0)
-    plan = Plan.from_json(texts[0])
-    tell(f"the plan's step is an estimated {plan.step_ms:.3g} ms")
-    return plan
+    tell(f"the plan's step is an estimated {figure(plan.step_ms)} ms")
+    return replace(plan, notes=(*plan.notes, note))
 
 
 def _sort_keywords(keywords: Mapping[str, Any]) -> _Keywords:

@@ -4,16 +4,21 @@ import contextlib
 import itertools
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from shardwise.common.errors import InputError
+from shardwise.core.plan import Plan
+from shardwise.kernels.agreement import run_or_fail_on_all_ranks
 from shardwise.kernels.logs import silence_upstream_logs
 from shardwise.kernels.mesh import use_device
 from shardwise.planner.budget import Progress
+
+#: Assumed: the longest that a stage takes, in seconds and as a share of the group's time-out.
+_STAGE_S, _STAGE_SHARE = 60.0, 0.25
 
 
 def join_ranks(
@@ -45,6 +50,19 @@ def on_main_rank(progress: Progress | None, group: dist.ProcessGroup) -> Progres
     return progress if progress and group.rank() == 0 else lambda _: None
 
 
+def stage_seconds(group: dist.ProcessGroup) -> float:
+    """Return how long one stage, such as a search, may take within the group's time-out."""
+    return min(_STAGE_S, _STAGE_SHARE * group.get_group_store().timeout.total_seconds())
+
+
+def plan_together(search: Callable[[], Plan], group: dist.ProcessGroup) -> Plan:
+    """Return the first rank's plan on all. Each searches, so that none waits in a collective."""
+    plan = run_or_fail_on_all_ranks(search, group)
+    texts = [plan.to_json() if group.rank() == 0 else ""]
+    dist.broadcast_object_list(texts, group=group, group_src=0)
+    return Plan.from_json(texts[0])
+
+
 def iterate(batches: Iterable[object]) -> Iterator[object]:
     """Return an iterator over this rank's batches, of which there is at least one."""
     is_one_batch = isinstance(batches, torch.Tensor | Mapping | str) or hasattr(batches, "to")
@@ -57,6 +75,15 @@ def iterate(batches: Iterable[object]) -> Iterator[object]:
     if not (first := list(itertools.islice(stream, 1))):
         raise InputError("batches is empty. Pass this rank's DataLoader, or a list of its batches.")
     return itertools.chain(first, stream)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the generators that `generators_restored` puts back."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,11 @@ from typing import TypeVar, cast
 
 import torch
 from torch import nn
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 Batch = TypeVar("Batch")
+
+_LEAVES = (torch.Tensor, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
 
 
 def arguments_of(module: nn.Module, batch: object) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -38,28 +41,37 @@ def arguments_of(module: nn.Module, batch: object) -> tuple[tuple[object, ...], 
     return (batch,), {}
 
 
-def moved(batch: Batch, device: torch.device) -> Batch:
+def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Batch:
     """Return a batch on `device`: anything with a `to` method, or containers of such things."""
     if hasattr(batch, "to"):
-        return batch.to(device)
+        return batch.to(device, non_blocking=True) if non_blocking else batch.to(device)
     if isinstance(batch, Mapping):
-        return cast(Batch, {key: moved(each, device) for key, each in batch.items()})
+        return cast(Batch, {key: moved(each, device, non_blocking) for key, each in batch.items()})
     if isinstance(batch, list | tuple):
-        items = [moved(each, device) for each in batch]
+        items = [moved(each, device, non_blocking) for each in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if dataclasses.is_dataclass(batch):
         batch = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(batch, field.name, moved(getattr(batch, field.name), device))
+            object.__setattr__(
+                batch, field.name, moved(getattr(batch, field.name), device, non_blocking)
+            )
     return batch
+
+
+def leaves_of(value: object) -> Iterator[object]:
+    """Yield what a batch or a result holds, in order, through all containers and plain objects."""
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves_of(each)
+    elif dataclasses.is_dataclass(value):
+        yield from leaves_of([getattr(value, each.name) for each in dataclasses.fields(value)])
+    elif hasattr(value, "to") and not isinstance(value, _LEAVES):
+        yield from leaves_of(getattr(value, "__dict__", {}))
+    else:
+        yield value
 
 
 def tensors_in(result: object) -> Iterator[torch.Tensor]:
     """Yield the tensors in a module's result, in order."""
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif isinstance(result, Mapping | list | tuple):
-        for each in result.values() if isinstance(result, Mapping) else result:
-            yield from tensors_in(each)
-    elif dataclasses.is_dataclass(result):
-        yield from tensors_in([getattr(result, each.name) for each in dataclasses.fields(result)])
+    return (leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))

@@ -18,7 +18,7 @@ from shardwise.formats.collections import Collection, find_collections
 from shardwise.formats.modules import dense_parameters, tables_of
 from shardwise.measure.batches import arguments_of, moved, tensors_in
 from shardwise.measure.timing import stopwatch
-from shardwise.measure.traffic import Lookup, batch_size_of, lookups_of, samples_in
+from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, samples_in
 from shardwise.training.dense import materialize
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
@@ -186,7 +186,7 @@ class DenseLayers:
         collection = stand_in.collection
         tables = {t.name: t.features for t in self._tables if t.collection is collection}
         for features in self._raw_inputs.get(collection.name, stand_in.inputs):
-            yield from lookups_of(features, tables)
+            yield from HostIds(features).lookups(tables)
 
     def work(self, samples: int) -> dict[str, float | None]:
         """Return the fields of `Model` that need no clock, for a loaded batch of `samples`."""

@@ -1,5 +1,6 @@
 """Whether, and on which devices, this machine can run a plan."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -39,6 +40,16 @@ def local_ranks(plan: Plan) -> int:
 def free_bytes() -> int:
     """Return the host memory that new ranks could take."""
     return min(psutil.virtual_memory().available, this_cpu().memory_bytes)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """Return what torch has allocated on an accelerator, or this process's resident memory."""
+    if device.type == "cpu":
+        return _this_process(os.getpid()).memory_info().rss
+    return torch.get_device_module(device).memory_allocated(device)
+
+
+_this_process = functools.cache(psutil.Process)
 
 
 def require_room(plans: Sequence[Plan], device_type: str) -> None:

@@ -5,7 +5,6 @@ the update. In inference it ends with the outputs. Dense layers are no part of i
 """
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +20,7 @@ from shardwise.measure.launch import launch
 from shardwise.measure.machine import device_type_for, require_room
 from shardwise.measure.pinning import pin_rank
 from shardwise.measure.synthetic import Batch, Tables, draw_batch, with_plain_names
+from shardwise.measure.timing import stopwatch, take_turns
 from shardwise.training.shard import shard
 
 #: Assumed: the first steps set up buffers and touch pages, and are not timed.
@@ -57,7 +57,7 @@ def measure(
         )
     require_room(plans, device_type)
     by_rank = launch(
-        _take_turns,
+        _time_plans,
         cluster.world_size,
         [with_plain_names(plan) for plan in plans],
         steps,
@@ -68,11 +68,11 @@ def measure(
     return [Timing.of_ranks(times) for times in zip(*by_rank, strict=True)]
 
 
-def _take_turns(plans: Sequence[Plan], steps: int) -> list[list[float]]:
+def _time_plans(plans: Sequence[Plan], steps: int) -> list[list[float]]:
     pin_rank()
     runners = [EmbeddingStep(shard(Tables(plan.model), plan), plan.model) for plan in plans]
-    rounds = [[runner.time_ms() for runner in runners] for _ in range(WARMUP_STEPS + steps)]
-    return [list(times) for times in zip(*rounds[WARMUP_STEPS:], strict=True)]
+    times = take_turns([runner.time_ms for runner in runners], WARMUP_STEPS + steps)
+    return [each[WARMUP_STEPS:] for each in times]
 
 
 class EmbeddingStep:
@@ -103,10 +103,7 @@ class EmbeddingStep:
 
 def timed_ms(step: Callable[[], object]) -> float:
     """Return this rank's time for `step`, which all ranks start together."""
-    on_gpu = rank_device().type == "cuda"
     dist.barrier()
-    start = time.perf_counter()
+    lap = stopwatch(rank_device())
     step()
-    if on_gpu:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
+    return lap()

@@ -1,5 +1,6 @@
 """Timing on a busy machine, with interleaved rounds and trimmed means. It needs only torch."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -41,6 +42,31 @@ def stopwatch(device: torch.device) -> Callable[[], float]:
     return lap
 
 
+class Instant:
+    """The moment at which a device finishes the work given to it so far. Nothing waits for it."""
+
+    __slots__ = ("_event", "_ms")
+
+    def __init__(self, device: torch.device) -> None:
+        self._ms, self._event = time.perf_counter() * 1e3, None
+        if device.type != "cpu":
+            self._event = torch.get_device_module(device).Event(enable_timing=True)
+            self._event.record()
+
+    def wait(self) -> None:
+        """Wait until the device has come this far."""
+        if self._event is not None:
+            self._event.synchronize()
+
+    def ms_until(self, later: "Instant") -> float:
+        """Return the time until a later moment on the same device. It waits for both."""
+        self.wait()
+        later.wait()
+        return (
+            later._ms - self._ms if self._event is None else self._event.elapsed_time(later._event)
+        )
+
+
 def max_over_ranks(value: float, group: dist.ProcessGroup | None = None) -> float:
     """Return the largest `value` of any rank of `group`. All of them call this together."""
     tensor = torch.tensor([value], device=rank_device(group))
@@ -56,9 +82,15 @@ def typical(samples: ArrayLike) -> Floats:
 
 
 def take_turns(sides: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:
-    """Return each side's results of `rounds` turns. Taking turns spreads slow spells over all."""
-    by_round = [[side() for side in sides] for _ in range(rounds)]
-    return [list(results) for results in zip(*by_round, strict=True)]
+    """Return each side's results of `rounds` turns. Taking turns spreads slow spells over all.
+
+    The first round is in the sides' order, and each later one starts one side further on.
+    """
+    results: list[list[Result]] = [[] for _ in sides]
+    for first, place in itertools.product(range(rounds), range(len(sides))):
+        index = (first + place) % len(sides)
+        results[index].append(sides[index]())
+    return results
 
 
 def interleave(

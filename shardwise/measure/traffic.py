@@ -19,6 +19,7 @@ from shardwise.core.table import Table
 from shardwise.formats.samples.records import Column
 from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
 from shardwise.kernels.mesh import rank_device
+from shardwise.measure.timing import Instant
 from shardwise.profiling.measure import sample_by_sample, with_skew
 from shardwise.profiling.sketch import Ints
 
@@ -39,18 +40,38 @@ class Lookup(NamedTuple):
     ids: Ints
 
 
-def lookups_of(features: KeyedJaggedTensor, tables: Mapping[str, Sequence[str]]) -> list[Lookup]:
-    """Return what a collection's input brings to each table. `tables` names their features."""
-    by_name = features.to("cpu").to_dict()
-    found = []
-    for table, names in tables.items():
-        columns = [
-            Column(by_name[name].lengths().numpy(), by_name[name].values().numpy())
-            for name in names
-        ]
-        ids = sample_by_sample(columns).astype(np.int64)
-        found.append(Lookup(table, samples_in(features), sum(len(c.lengths) for c in columns), ids))
-    return found
+class HostIds:
+    """A copy of a collection's input in host memory. Making it does not wait for the device."""
+
+    def __init__(self, features: KeyedJaggedTensor) -> None:
+        self._keys, self._samples = features.keys(), samples_in(features)
+        self._bags = features.stride_per_key()
+        self._values = features.values().to("cpu", non_blocking=True, copy=True)
+        self._lengths = features.lengths().to("cpu", non_blocking=True, copy=True)
+        self._copied = Instant(features.values().device)
+
+    def _columns(self) -> dict[str, Column]:
+        self._copied.wait()
+        lengths, values = self._lengths.numpy().ravel(), self._values.numpy()
+        columns, bag, start = {}, 0, 0
+        for key, bags in zip(self._keys, self._bags, strict=True):
+            own = lengths[bag : bag + bags]
+            end = start + int(own.sum())
+            columns[key], bag, start = Column(own, values[start:end]), bag + bags, end
+        return columns
+
+    def counts(self) -> dict[str, int]:
+        """Return how many ids each feature has."""
+        return {key: len(column.ids) for key, column in self._columns().items()}
+
+    def lookups(self, tables: Mapping[str, Sequence[str]]) -> list[Lookup]:
+        """Return what the input brings to each table. `tables` names their features."""
+        by_name, found = self._columns(), []
+        for table, names in tables.items():
+            columns = [by_name[name] for name in names]
+            bags, ids = sum(len(each.lengths) for each in columns), sample_by_sample(columns)
+            found.append(Lookup(table, self._samples, bags, ids.astype(np.int64, copy=False)))
+        return found
 
 
 def samples_in(features: KeyedJaggedTensor) -> int:
