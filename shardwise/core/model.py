@@ -131,6 +131,11 @@ class Model(Constrained):
         """Return the tables by their names."""
         return {table.name: table for table in self.tables}
 
+    @cached_property
+    def dims(self) -> frozenset[int]:
+        """Return the widths that its tables have."""
+        return frozenset(table.dim for table in self.tables)
+
     @property
     def has_dense_time(self) -> bool:
         """Tell whether the model states the time of its dense layers, or the work that gives it."""

@@ -1,7 +1,7 @@
 """The layouts that are costed for a table: its column splits and kernels, less what is illegal.
 
 A rule never adds a column split. It only removes some, so a bound that holds without the rule also
-holds with it.
+holds with it. The one exception is a split that a split by rows does better: see `_rows_do_better`.
 """
 
 import itertools
@@ -33,6 +33,7 @@ def shape(table: Table, model: Model, cluster: Cluster) -> Hashable:
         shape_of(table),
         rules.has_empty_shard(table, Sharding.ROW_WISE, cluster),
         rules.has_empty_shard(table, Sharding.TABLE_ROW_WISE, cluster),
+        _has_hot_block(table),
         busy and tuple(not size_refusal(table, each, model, cluster) for each in _WHOLE),
     )
 
@@ -119,6 +120,7 @@ def candidates(
     allowed = rules.allowed_shardings(table, constraint)
     for flags in _travels(model, cluster, constraint):
         dedup = flags[0]
+        by_rows = any(flags[1:]) and _rows_do_better(table, model, cluster, constraint, flags)
         for sharding in shardings(table, cluster, constraint, also):
             if dedup and not (_forces_dedup(constraint) or rules.can_dedup(sharding)):
                 continue
@@ -127,6 +129,8 @@ def candidates(
                 whole = sharding is Sharding.COLUMN_WISE and len(widths) == 1
                 if dedup and whole and Sharding.TABLE_WISE in allowed:
                     continue
+                if by_rows and len(widths) > 1 and widths[0] not in model.dims:
+                    continue
                 if not offloaded:
                     kernel = rules.resident_kernel(table, sharding)
                     yield Layout(sharding, kernel, widths, None, *flags)
@@ -134,6 +138,25 @@ def candidates(
                     yield Layout(sharding, Kernel.FUSED_UVM, widths, None, *flags)
                     for fraction in fractions:
                         yield Layout(sharding, Kernel.FUSED_UVM_CACHING, widths, fraction, *flags)
+
+
+def _rows_do_better(
+    table: Table, model: Model, cluster: Cluster, rule: Constraint, flags: tuple[bool, bool, bool]
+) -> bool:
+    """Tell whether a deduplicated table is spread as evenly by rows as it could be by columns.
+
+    Each column shard sorts and sends the ids again, so a split by columns then serves only to
+    travel with narrower tables. Each other width would be one more fixed cost to branch on, for
+    each mix of `lookahead` and `per_host`.
+    """
+    by_rows = Layout(Sharding.ROW_WISE, Kernel.FUSED, (table.dim,), None, *flags)
+    even = len(cluster.groups) == 1 and not _has_hot_block(table)
+    return even and not refusal(table, by_rows, model, cluster, rule.replace(kernel=None))
+
+
+def _has_hot_block(table: Table) -> bool:
+    """Tell whether some block of a table's rows gets more of its distinct ids than another."""
+    return not table.hashed if table.zipf or table.frequency else bool(table.row_load)
 
 
 def _forces_dedup(constraint: Constraint) -> bool:

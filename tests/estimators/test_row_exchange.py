@@ -141,3 +141,11 @@ def test_the_flags_need_dedup_and_per_host_needs_hosts_of_several_ranks():
     plan = costed(per_host=True)
     with pytest.raises(sw.InputError, match="more than one host"):
         replace(plan, cluster=sw.Cluster.of("cpu", 4)).validate()
+
+
+@pytest.mark.parametrize("rule", ["lookahead", "per_host"])
+def test_column_splits_that_are_left_out_can_be_asked_for_and_gain_nothing(rule):
+    model = one_hot(pipeline="lookahead", dense_ms=2000, **{rule: True})
+    by_columns = sw.plan(model.replace(sharding="column_wise", min_width=32), SLOW_HOSTS)
+    assert all(getattr(each, rule) for each in by_columns.tables)
+    assert sw.plan(model, SLOW_HOSTS).bound_ms <= by_columns.step_ms
