@@ -14,13 +14,13 @@ import warnings
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 import shardwise as sw
 from benchmarks.random_loops import Loop, random_loop, run_loop
-from shardwise.core.layout import Placement, Sharding
-from shardwise.estimators.costing import cost_plan
 from shardwise.measure.comparison import compare
 from shardwise.measure.launch import launch
-from shardwise.planner.enumerator import layouts
+from shardwise.planner.random_plans import random_plan
 
 #: World size, and ranks per host.
 CLUSTERS = [(2, 2), (2, 2), (2, 2), (3, 3), (4, 2), (4, 2), (4, 4)]
@@ -74,27 +74,10 @@ def random_table(rng, name, inference, halves):
     )
 
 
-def random_placement(rng, table, model, cluster):
-    """Every sharding type is as likely as another, with dedup or without."""
-    ruled = [table.replace(constraint=sw.Constraint(sharding=[kind])) for kind in Sharding]
-    by_type = [found for each in ruled if (found := layouts(each, model, cluster))]
-    layout = rng.choice(rng.choice(by_type))
-    span, ranks = layout.sharding.span(cluster), range(cluster.world_size)
-    if layout.sharding is Sharding.TABLE_COLUMN_WISE:
-        ranks = ranks[rng.randrange(cluster.hosts) * cluster.ranks_per_host :]
-        ranks = ranks[: cluster.ranks_per_host]
-    firsts = [rng.choice(ranks[::span]) for _ in layout.widths]
-    return Placement(
-        table.name, table.rows, layout, tuple(first + i for first in firsts for i in range(span))
-    )
-
-
-def random_plan(rng, model, cluster):
+def some_plan(rng, model, cluster):
     if rng.random() < 0.1:
         return sw.plan(model, cluster, strategy=rng.choice(STRATEGIES))
-    return cost_plan(
-        model, cluster, [random_placement(rng, table, model, cluster) for table in model.tables]
-    )
+    return random_plan(model, cluster, np.random.default_rng(rng.getrandbits(32)))
 
 
 def random_case(seed):
@@ -111,7 +94,7 @@ def random_case(seed):
         constraint=sw.Constraint(exact_optimizer=True),
     )
     loop = None if inference else random_loop(rng)
-    return Case(seed, (random_plan(rng, model, cluster), random_plan(rng, model, cluster)), loop)
+    return Case(seed, (some_plan(rng, model, cluster), some_plan(rng, model, cluster)), loop)
 
 
 def run_cases(cases):

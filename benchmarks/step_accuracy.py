@@ -45,7 +45,7 @@ def plans_for(model, cluster, count, rng):
     distinct = {plan.tables: plan for plan in named.values()}
     for _ in range(10 * count):
         if len(distinct) < count:
-            plan = random_plan(model, cluster, rng)
+            plan = random_plan(model, cluster, rng, typical=True)
             distinct.setdefault(plan.tables, plan)
     duel = [distinct[named[strategy].tables] for strategy in ("ilp", "torchrec")]
     return duel, list(distinct.values())

@@ -94,7 +94,9 @@ def sample(setup: CalibrationSetup, seed: int, seconds: float) -> Samples:
     release_freed_memory()
     while with_steps and (not samples.steps or max_over_ranks(time.monotonic() - start) < seconds):
         models = [step_model(shared, setup.table_bytes, setup.scale) for _ in range(GROUP // 2)]
-        plans = [random_plan(model, cluster, shared) for model in models for _ in range(2)]
+        plans = [
+            random_plan(model, cluster, shared, typical=True) for model in models for _ in range(2)
+        ]
         samples.steps += zip(plans, time_steps(plans, _ROUNDS), strict=True)
     return Samples(kernels=samples.kernels) if rank else samples
 

@@ -91,7 +91,9 @@ def test_a_fit_recovers_a_machine_whose_coefficients_are_known(name, hosts):
     cases = itertools.islice(kernel_cases(setup, rng), 200)
     calls = [call for _ in range(4) for call in collective_cases(rng, machine, 16)]
     models = (step_model(rng, setup.table_bytes) for _ in range(40))
-    plans = [random_plan(m.replace(tables=m.tables[:4]), machine, rng) for m in models]
+    plans = [
+        random_plan(m.replace(tables=m.tables[:4]), machine, rng, typical=True) for m in models
+    ]
     samples = Samples(
         [(c, *(price_ns(t, true) / 1e6 for t in kernel_terms(c, base, 2))) for c in cases],
         [(c, collective(c.name, true, c.hosts, c.local).ms(c.part_bytes)) for c in calls],

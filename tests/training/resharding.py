@@ -1,7 +1,8 @@
 """The layouts and plans that the resharding tests move between."""
 
-import random
+import numpy as np
 
+from shardwise.planner.random_plans import random_plan
 from shardwise.training.state import migrate, transfer
 from tests.kernels.twins import POOLED, SEQUENCE, columns, copies, plan_of, rows, whole
 
@@ -14,9 +15,6 @@ def in_many_rounds():
 
 
 def random_plans(seed, count, optimizer):
-    rng = random.Random(seed)
-    choices = dict.fromkeys(POOLED, LAYOUTS) | dict.fromkeys(SEQUENCE, SEQUENCE_LAYOUTS)
-    return [
-        plan_of({name: rng.choice(each) for name, each in choices.items()}, optimizer)
-        for _ in range(count)
-    ]
+    whole_tables = plan_of(dict.fromkeys((*POOLED, *SEQUENCE), whole(0)), optimizer)
+    rng = np.random.default_rng(seed)
+    return [random_plan(whole_tables.model, whole_tables.cluster, rng) for _ in range(count)]

@@ -9,10 +9,9 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise.kernels.agreement import all_gather_objects
 from shardwise.measure.synthetic import Tables, draw_batch
-from shardwise.planner.enumerator import layouts as legal_layouts
+from shardwise.planner.random_plans import random_plan
 from shardwise.training.state.state_dicts import full_table_state
 from tests.kernels import twins
-from tests.kernels.plans import plan_for
 from tests.ranks import on_ranks
 from tests.training.resharding import in_many_rounds
 
@@ -37,13 +36,8 @@ def any_model(rng):
 
 
 def any_plan(model, rng):
-    cluster, chosen = sw.Cluster.of("cpu", world_size=3), []
-    for table in model.tables:
-        layout = rng.choice(legal_layouts(table, model, cluster))
-        spread = layout.sharding.span(cluster) == 3
-        ranks = range(3) if spread else [rng.randrange(3) for _ in layout.widths]
-        chosen.append((layout.sharding, ranks, layout.widths))
-    return plan_for(model, chosen, 3)
+    cluster = sw.Cluster.of("cpu", world_size=3)
+    return random_plan(model, cluster, np.random.default_rng(rng.getrandbits(32)))
 
 
 def row_totals(sharded):
