@@ -4,11 +4,11 @@ import warnings
 from dataclasses import replace
 from types import UnionType
 
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from shardwise.common.errors import InputError, ShardwiseWarning, suggest
 from shardwise.common.installation import require_runtime
-from shardwise.common.schema import Bytes, Record
+from shardwise.common.schema import Amount, Bytes, Record, Seconds
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan, check_placements
 from shardwise.devices.cluster import Cluster
@@ -25,9 +25,9 @@ STRATEGIES = ("ilp", *BASELINES, "torchrec")
 
 
 class _Terms(Record):
-    time_limit: PositiveFloat | None = None
+    time_limit: Seconds | None = Field(default=None, gt=0)
     move_budget: Bytes | None = None
-    payback_steps: PositiveFloat | None = None
+    payback_steps: Amount | None = Field(default=None, gt=0)
 
 
 def plan(

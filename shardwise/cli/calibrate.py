@@ -2,6 +2,7 @@
 
 import click
 
+from shardwise.cli import options
 from shardwise.cli.options import naming_flags
 from shardwise.cli.progress import progress
 from shardwise.common.files import check_writable
@@ -26,7 +27,7 @@ from shardwise.reports.text import printable
 )
 @click.option(
     "--seconds",
-    type=float,
+    type=options.SECONDS,
     default=SECONDS,
     metavar="N",
     help="About how long to take.",

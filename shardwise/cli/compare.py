@@ -8,6 +8,8 @@ import click
 
 from shardwise.cli import imported
 from shardwise.cli.options import (
+    COUNT,
+    SECONDS,
     Options,
     cluster_from,
     host_options,
@@ -41,14 +43,14 @@ from shardwise.reports.entries import TORCHREC_TIME_LIMIT_S
 @several("--strategy", "NAME", "Only this strategy, as in `shardwise plan`.")
 @click.option(
     "--time-limit",
-    type=click.FloatRange(0, min_open=True),
+    type=SECONDS,
     metavar="SECONDS",
     help=f"For each search.  [default: {TORCHREC_TIME_LIMIT_S:g} for TorchRec's planner]",
 )
 @click.option("--measure", is_flag=True, help="Also time each plan's step on local ranks.")
 @click.option(
     "--max-rows",
-    type=click.IntRange(1),
+    type=COUNT,
     metavar="N",
     help="Cut every table to at most N rows first, so that this machine can hold the plans.",
 )

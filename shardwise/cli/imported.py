@@ -25,11 +25,11 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
 from shardwise.estimators.costing import fault
+from shardwise.formats.text import format_suffix
 from shardwise.formats.torchrec_plans import reading
-from shardwise.formats.torchrec_plans.job import cluster_of
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
 from shardwise.formats.torchrec_plans.settings import ASSUMED, TorchRecSettings
-from shardwise.planner.imported import as_plan, completeness, read_source
+from shardwise.planner.imported import as_plan, completeness, logged_cluster, read_source
 from shardwise.reports.difference import diff
 from shardwise.reports.document import Section
 
@@ -55,7 +55,7 @@ def torchrec_plan_in(path: str) -> TorchRecPlan | None:
     """Return the plan made by TorchRec that a MODEL argument holds, if it holds one."""
     # Unlike `Path`, `os.path` takes a list of sizes that is too long to be a file's name.
     regular = os.path.lexists(path) and Path(path).is_file()
-    if not regular or path.lower().endswith((".yaml", ".yml", ".csv")):
+    if not regular or format_suffix(path) in (".yaml", ".yml", ".csv", ".tsv"):
         return None
     return reading.from_text(*reading.text_of(Path(path)))
 
@@ -63,7 +63,7 @@ def torchrec_plan_in(path: str) -> TorchRecPlan | None:
 def model_for(found: TorchRecPlan, options: Options) -> Model:
     """Read the model. A CSV file holds tables alone, so the plan's batch size and such fill in."""
     source = options.get("model") or found
-    tabular = isinstance(source, str) and source.lower().endswith((".csv", ".tsv"))
+    tabular = isinstance(source, str) and format_suffix(source) in (".csv", ".tsv")
     given = {name: value for name, value in options.items() if value is not None}
     return model_from({**(found.facts if tabular else {}), **given, "model": source})
 
@@ -74,7 +74,7 @@ def cluster_for(found: TorchRecPlan, model: Model, options: Options) -> Cluster:
         return cluster_from(options)
     with naming_flags():
         device, world_size = options.get("device"), options.get("world_size")
-        return cluster_of(found, model, device, world_size, **host_settings(options))
+        return logged_cluster(found, model, device, world_size, **host_settings(options))
 
 
 def load_plans(paths: Sequence[str], arguments: dict[str, Any]) -> list[Plan]:

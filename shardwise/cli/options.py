@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shardwise.common import values
 from shardwise.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +22,29 @@ if TYPE_CHECKING:
     from shardwise.formats.torchrec_plans.settings import TorchRecSettings
 
 Options = Mapping[str, Any]
+
+
+class _Quantity(click.ParamType):
+    """A flag's number above 0, which may be typed with its unit."""
+
+    def __init__(self, read: Callable[[object], float], whole: bool = False) -> None:
+        self.name, self._read, self._whole = read.__name__, read, whole
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            number = self._read(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if number <= 0 or (self._whole and not isinstance(number, int)):
+            self.fail(f"{value} is not a {'whole ' * self._whole}number above 0.", param, ctx)
+        return number
+
+
+#: The types of flags that take `40M`, `2.5M`, `30s` and `6ms`.
+COUNT, AMOUNT = _Quantity(values.count, whole=True), _Quantity(values.amount)
+SECONDS, MILLISECONDS = _Quantity(values.seconds), _Quantity(values.milliseconds)
 
 #: Each flag's placeholder and help. The library reads and checks the values.
 _MODEL_FLAGS = {
@@ -41,6 +65,7 @@ _MODEL_FLAGS = {
     "dense_activation_bytes": ("SIZE", "What they keep of one sample for the backward pass."),
     "pipeline": ("NAME", "none, TorchRec's sparse_dist or prefetch, or lookahead (TrainPipeline)."),
     "pipeline_depth": ("N", "Batches whose ids are on the device at once."),
+    "accumulation_steps": ("N", "Backward passes before each step of the optimizer."),
     "sharding": ("LIST", "Allow only these sharding types, such as table_wise,row_wise."),
     "kernel": ("LIST", "Allow only these kernels, such as fused,dense."),
     "min_width": ("N", "The narrowest column shard to allow."),
@@ -50,9 +75,11 @@ _MODEL_FLAGS = {
         "[default: only if --sharding names such a type]",
     ),
     "dedup": (None, "Force or forbid sending each distinct row once.  [default: by table]"),
+    "lookahead": (None, "Force or forbid sending rows ahead, under --pipeline lookahead."),
+    "per_host": (None, "Force or forbid sending each distinct row once for each host."),
 }
 #: The switches that also have a --no- form.
-_NEGATABLE = ("torchrec_dedup", "exact_optimizer", "dedup")
+_NEGATABLE = ("torchrec_dedup", "exact_optimizer", "dedup", "lookahead", "per_host")
 _HOST_FLAGS = {
     "ranks_per_host": ("N", "Ranks on each host.  [default: from the device]"),
     "memory": ("SIZE", "Memory of each rank, such as 40GiB.  [default: from the device]"),

@@ -10,7 +10,7 @@ import click
 
 from shardwise.common.errors import InputError
 from shardwise.formats.plan_file import MAX_FILE_BYTES
-from shardwise.formats.text import read_text
+from shardwise.formats.text import format_suffix, read_text
 from shardwise.reports.report import Report, check_output
 from shardwise.reports.terminal import print_sections
 from shardwise.reports.text import printable
@@ -74,6 +74,6 @@ def _is_input(path: str) -> bool:
 
 def is_plan_file(path: str) -> bool:
     """Tell whether a path names a plan that Shardwise saved."""
-    if not (path.lower().endswith(".json") and Path(path).is_file()):
+    if not (format_suffix(path) == ".json" and Path(path).is_file()):
         return False
     return bool(re.search(r'"step_ms"\s*:', read_text(path, MAX_FILE_BYTES)))

@@ -8,6 +8,8 @@ import click
 from shardwise import api
 from shardwise.cli import imported
 from shardwise.cli.options import (
+    AMOUNT,
+    SECONDS,
     Options,
     cluster_from,
     cluster_options,
@@ -23,6 +25,7 @@ from shardwise.cli.progress import progress
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.formats.text import format_suffix
 from shardwise.planner.cost_models import COST_MODELS
 from shardwise.planner.imported import as_plan
 from shardwise.reports.difference import diff
@@ -46,7 +49,7 @@ from shardwise.reports.terminal import print_sections
     help="Whose estimates to minimise.",
 )
 @click.option(
-    "--time-limit", type=float, metavar="SECONDS", help="Return the best plan found by then."
+    "--time-limit", type=SECONDS, metavar="SECONDS", help="Return the best plan found by then."
 )
 @click.option(
     "--from",
@@ -60,7 +63,7 @@ from shardwise.reports.terminal import print_sections
 )
 @click.option(
     "--payback-steps",
-    type=float,
+    type=AMOUNT,
     metavar="N",
     help="With --from: move only what pays back within N steps.",
 )
@@ -104,7 +107,7 @@ def command(
 
 def _model_after(old: Plan, options: Options) -> Model:
     """Read the model to replan. A CSV holds only tables, so the old plan supplies the rest."""
-    if not options["model"].lower().endswith((".csv", ".tsv")):
+    if format_suffix(options["model"]) not in (".csv", ".tsv"):
         return model_from(options)
     before = {**dict(old.model.constraint), **dict(old.model)}
     given = {name: value for name, value in options.items() if value is not None}

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from shardwise import api
-from shardwise.cli.options import load_plan, model_from, model_options
+from shardwise.cli.options import COUNT, load_plan, model_from, model_options
 from shardwise.cli.output import is_plan_file, refuse_inputs
 from shardwise.cli.progress import progress
 from shardwise.common.errors import InputError, NoPlanError
@@ -46,7 +46,7 @@ LISTED_TABLES = 20
 )
 @click.option("--columns", metavar="LIST", help="The names of all columns, if there is no header.")
 @click.option("--delimiter", metavar="TEXT", help="What stands between cells, such as '\\t'.")
-@click.option("--max-samples", type=click.IntRange(1), metavar="N", help="Stop after about N.")
+@click.option("--max-samples", type=COUNT, metavar="N", help="Stop after about N.")
 @click.option(
     "-o",
     "--output",

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardwise.cli.imported import job_options, load_plans
+from shardwise.cli.options import COUNT
 from shardwise.cli.output import emit, output_options
 from shardwise.cli.progress import progress
 from shardwise.common.installation import require_runtime
@@ -16,7 +17,7 @@ from shardwise.reports.trials import RunReport
 @click.argument("path", metavar="PLAN")
 @click.option(
     "--steps",
-    type=click.IntRange(min=1),
+    type=COUNT,
     default=20,
     metavar="N",
     show_default=True,
@@ -24,7 +25,7 @@ from shardwise.reports.trials import RunReport
 )
 @click.option(
     "--max-rows",
-    type=click.IntRange(min=1),
+    type=COUNT,
     metavar="N",
     help="Cut every table to at most N rows, to fit this machine.",
 )

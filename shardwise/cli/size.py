@@ -6,6 +6,9 @@ from typing import Any
 import click
 
 from shardwise.cli.options import (
+    AMOUNT,
+    COUNT,
+    MILLISECONDS,
     host_options,
     host_settings,
     model_from,
@@ -32,13 +35,13 @@ from shardwise.reports.scaling import size
 )
 @click.option(
     "--step-ms",
-    type=click.FloatRange(0, min_open=True),
+    type=MILLISECONDS,
     metavar="MS",
     help="The longest estimated step to accept. Without it, the tables need only fit.",
 )
 @click.option(
     "--samples-per-s",
-    type=click.IntRange(1),
+    type=AMOUNT,
     metavar="N",
     help="The fewest estimated samples a second to accept, over all ranks, such as 7M.",
 )
@@ -52,7 +55,7 @@ from shardwise.reports.scaling import size
 )
 @click.option(
     "--global-batch-size",
-    type=click.IntRange(1),
+    type=COUNT,
     metavar="N",
     help="Samples that all ranks share in a step. Without it, each keeps --batch-size.",
 )

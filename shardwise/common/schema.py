@@ -21,7 +21,7 @@ from pydantic import (
 
 from shardwise.common import values
 from shardwise.common.errors import InputError, suggest
-from shardwise.common.units import parse_bytes
+from shardwise.common.units import parse_bytes, parse_few_bytes
 
 Location = tuple[str | int, ...]
 #: Turns a field's location into words, such as "tables.csv, line 3, rows".
@@ -29,6 +29,13 @@ Where = Callable[[Location], str]
 
 #: A count of bytes, given as a number or as text such as "40GiB".
 Bytes = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(parse_bytes)]
+#: The same, where a few bytes are plausible, so that a small number needs no unit.
+FewBytes = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(parse_few_bytes)]
+#: Numbers that may be given with their unit: "2.5G", "15%", "30s" and "6ms".
+Amount = Annotated[float, BeforeValidator(values.amount)]
+Share = Annotated[float, BeforeValidator(values.share)]
+Seconds = Annotated[float, BeforeValidator(values.seconds)]
+Milliseconds = Annotated[float, BeforeValidator(values.milliseconds)]
 
 _MESSAGES = {
     "missing": "a value is required. Add it.",
@@ -88,7 +95,8 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
     """Return the function that reads a value of the annotated type as a person may type it."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
-        return _unchanged if annotation == Bytes else _reader(arguments[0])
+        has_reader = any(isinstance(each, BeforeValidator) for each in arguments)
+        return _unchanged if has_reader else _reader(arguments[0])
     if origin in (typing.Union, types.UnionType):
         read = _reader(arguments[0])
         return lambda value: None if value is None else read(value)
@@ -101,7 +109,7 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
         names = [member.value for member in annotation]
         aliases = annotation.aliases() if hasattr(annotation, "aliases") else {}
         return lambda value: value if value in names else values.choice(value, names, aliases)
-    return {int: values.number, float: values.fraction, bool: values.truth}.get(
+    return {int: values.count, float: values.fraction, bool: values.truth}.get(
         annotation, _unchanged
     )
 

@@ -1,5 +1,6 @@
 """Sizes in bytes, as people write and read them."""
 
+import math
 import re
 from typing import Any
 
@@ -10,8 +11,6 @@ from shardwise.common import values
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 _SIZE = re.compile(r"(?P<count>.{0,40}?\d)\s*(?P<prefix>[kmgtp]i?)?(?P<b>b)?", re.IGNORECASE)
-#: A smaller number with no unit was surely not meant as bytes.
-_LEAST_BARE_BYTES = 4096
 
 
 def format_bytes(count: float) -> str:
@@ -21,11 +20,24 @@ def format_bytes(count: float) -> str:
 
 def parse_bytes(value: Any) -> Any:
     """Read a count of bytes from a number or from text. GiB is 2^30 bytes, and GB is 10^9."""
+    count = parse_few_bytes(value)
+    if isinstance(value, str) and value.strip()[-1].isdigit() and needs_unit(count):
+        raise ValueError(f"{values.shown(value)} has no unit. Write it like {value.strip()}GiB.")
+    return count
+
+
+def parse_few_bytes(value: Any) -> Any:
+    """Read as `parse_bytes` does, but take any number without a unit as bytes."""
     if not isinstance(value, str):
         return values.number(value)
     if not (size := _SIZE.fullmatch(value.strip())):
         raise ValueError(f"{values.shown(value)} is not a size. Write it like 40GiB or 1.5TB.")
-    count = values.number(size["count"])
-    if not (size["prefix"] or size["b"]) and 0 < count < _LEAST_BARE_BYTES:
-        raise ValueError(f"{values.shown(value)} has no unit. Write it like {count}GiB.")
-    return int(count * TypeAdapter(ByteSize).validate_python(f"1{size['prefix'] or ''}B"))
+    unit = TypeAdapter(ByteSize).validate_python(f"1{size['prefix'] or ''}B")
+    return (
+        math.ceil(count) if 0 < (count := values.number(size["count"]) * unit) < 1 else int(count)
+    )
+
+
+def needs_unit(count: int) -> bool:
+    """Tell whether a size is so small that, written bare, it was surely not meant as bytes."""
+    return 0 < count < 4096

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from shardwise.common.errors import InputError, some
-from shardwise.common.schema import Record
+from shardwise.common.schema import Record, Share
 from shardwise.core.layout import Kernel, Layout, Sharding
 
 
@@ -39,7 +39,7 @@ class Constraint(Record):
     #: Tables of one group are kept whole, on one rank.
     group: str | None = None
     #: Fixes the cached share of rows under `fused_uvm_caching`.
-    cache_fraction: float | None = Field(default=None, gt=0, le=1)
+    cache_fraction: Share | None = Field(default=None, gt=0, le=1)
     #: Forbids (true) or allows (false) splits by column that change the optimizer's arithmetic.
     exact_optimizer: bool | None = None
     #: Forces (true) or forbids (false) sending each distinct row once.

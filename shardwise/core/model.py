@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from shardwise.common.errors import some
 from shardwise.common.files import PathLike
-from shardwise.common.schema import Bytes
+from shardwise.common.schema import Amount, FewBytes, Milliseconds, Share
 from shardwise.core.constrained import Constrained
 from shardwise.core.constraint import UNCONSTRAINED, Constraint
 from shardwise.core.table import Optimizer, Table
@@ -39,13 +39,13 @@ class Model(Constrained):
     dense_parameters: NonNegativeInt = 0
     dense_sharding: Literal["replicated", "fsdp"] = "replicated"
     #: The forward and backward time of the dense layers on one rank, at `batch_size`.
-    dense_ms: float | None = Field(default=None, ge=0, le=1e9)
+    dense_ms: Milliseconds | None = Field(default=None, ge=0, le=1e9)
     #: Their floating-point operations for one sample. Without `dense_ms`, these give the time.
-    dense_flops: float | None = Field(default=None, gt=0, le=1e18)
+    dense_flops: Amount | None = Field(default=None, gt=0, le=1e18)
     #: The share of that time in layers that need no embeddings, such as DLRM's bottom MLP.
-    dense_overlap: float = Field(default=0.0, ge=0, le=1)
+    dense_overlap: Share = Field(default=0.0, ge=0, le=1)
     #: What the dense layers keep of one sample for the backward pass.
-    dense_activation_bytes: Bytes = Field(default=0, le=2**38)
+    dense_activation_bytes: FewBytes = Field(default=0, le=2**38)
     #: The train pipeline: TorchRec's TrainPipelineSparseDist or PrefetchTrainPipelineSparseDist,
     #: or Shardwise's own `TrainPipeline`, for which the planner chooses lookahead table by table.
     pipeline: Literal["none", "sparse_dist", "prefetch", "lookahead"] = "none"

@@ -3,11 +3,12 @@
 import itertools
 import unicodedata
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from shardwise.common import values
+from shardwise.common.schema import Amount, Share
 from shardwise.core.collection import CollectionKind
 from shardwise.core.constrained import Constrained
 from shardwise.core.constraint import UNCONSTRAINED, Constraint
@@ -70,7 +71,7 @@ class Table(Constrained):
     rows: int = Field(gt=0, le=10**12)
     dim: int = Field(gt=0, le=2**16)
     #: Mean ids per bag. None: not known, and taken as 1.
-    pooling_factor: float | None = Field(default=None, ge=0, le=1e6)
+    pooling_factor: Amount | None = Field(default=None, ge=0, le=1e6)
     num_features: int = Field(default=1, gt=0, le=10_000)
     bags_per_sample: float = Field(default=1.0, gt=0, le=1e6)
     pooling: Pooling = Pooling.SUM
@@ -95,7 +96,7 @@ class Table(Constrained):
     #: A measured curve for ids whose repeats cluster: (n, distinct rows among n consecutive ids).
     distinct: tuple[tuple[int, float], ...] | None = None
     #: Measured shares of ids in equal blocks of rows, top to bottom.
-    row_load: tuple[NonNegativeFloat, ...] | None = None
+    row_load: tuple[Annotated[Share, Field(ge=0)], ...] | None = None
     #: True: hot rows are scattered over the table. False: the first rows are the hottest.
     hashed: bool = False
     constraint: Constraint = UNCONSTRAINED
@@ -120,7 +121,8 @@ class Table(Constrained):
             if info.field_name == "distinct":
                 raise ValueError("each point needs counts of ids and rows. Write [[64, 9], ...].")
             raise ValueError("each point needs a row count and a share. Write [[10, 0.5], ...].")
-        return tuple(tuple(map(values.number, point)) for point in points)
+        read = values.count if info.field_name == "distinct" else values.share
+        return tuple((values.count(first), read(second)) for first, second in points)
 
     @field_validator("frequency")
     @classmethod

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike
-from shardwise.common.schema import Bytes, Location, Record
+from shardwise.common.schema import Bytes, Location, Record, Share
 from shardwise.devices.device import Device, DeviceKind
 from shardwise.devices.network import network_gb_s
 
@@ -54,7 +54,7 @@ class Cluster(Record):
     #: What each host offers to offloaded tables. 0 forbids offloading.
     host_memory_bytes: Bytes = 0
     #: The share of device memory that plans leave free, for activations and the allocator.
-    reserve: float = Field(default=0.15, ge=0, lt=1)
+    reserve: Share = Field(default=0.15, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,7 +83,7 @@ class Cluster(Record):
         ranks_per_host: int | None = None,
         memory: int | str | None = None,
         host_memory: int | str | None = None,
-        reserve: float | None = None,
+        reserve: float | str | None = None,
         network: str | None = None,
     ) -> Self:
         """Make a cluster of one model of device. What is left out comes from the device.
@@ -119,7 +119,7 @@ class Cluster(Record):
         *,
         ranks_per_host: int | None = None,
         host_memory: int | str | None = None,
-        reserve: float | None = None,
+        reserve: float | str | None = None,
         network: str | None = None,
     ) -> "Cluster":
         """Read a cluster file. The keyword arguments, as in `Cluster.of`, replace what it says.

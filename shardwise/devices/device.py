@@ -1,12 +1,15 @@
 """One model of device, as data."""
 
 from enum import StrEnum
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from shardwise.common.files import PathLike
 from shardwise.common.schema import Bytes, Record
+from shardwise.devices.network import bandwidth_gb_s
+
+Bandwidth = Annotated[float, Field(gt=0), BeforeValidator(bandwidth_gb_s)]
 
 
 class DeviceKind(StrEnum):
@@ -39,20 +42,20 @@ class Device(Record):
     name: str = Field(min_length=1)
     kind: DeviceKind
     memory_bytes: Bytes = Field(gt=0)
-    memory_gb_s: PositiveFloat
+    memory_gb_s: Bandwidth
     cache_bytes: Bytes = 0
-    cache_gb_s: PositiveFloat | None = None
+    cache_gb_s: Bandwidth | None = None
     #: An accelerator's peak for dense 16-bit matrix products, in 10^12 operations a second.
     tflops: PositiveFloat | None = None
     cores: PositiveInt | None = None
     #: Between two devices of one host. None: they talk over the host link.
-    link_gb_s: PositiveFloat | None = None
+    link_gb_s: Bandwidth | None = None
     #: How many devices that link joins across hosts, such as 72 in an NVL72 rack. None: one host's.
     link_domain_ranks: PositiveInt | None = None
     #: Between a device and its host's memory.
-    host_link_gb_s: PositiveFloat = 32.0
+    host_link_gb_s: Bandwidth = 32.0
     #: Between hosts, for each device.
-    network_gb_s: PositiveFloat = 12.5
+    network_gb_s: Bandwidth = 12.5
     #: The most ranks that a host holds.
     ranks_per_host: PositiveInt = 8
     #: What a host offers to offloaded tables.

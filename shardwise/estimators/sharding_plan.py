@@ -35,4 +35,4 @@ def plan_from_torchrec(
     """
     job = objects.read_job(sharding_plan, module, world_size, ranks_per_host, device_type, sharders)
     plan = cost_plan(job.model, job.cluster, job.placements)
-    return replace(plan, strategy="torchrec", notes=(*plan.notes, *job.notes))
+    return replace(plan, notes=(*plan.notes, *job.notes))

@@ -6,7 +6,7 @@ from typing import Any
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike
 from shardwise.common.schema import Location, UnknownKeyError
-from shardwise.devices.cluster import Cluster, RankGroup, argument_of, host_defaults
+from shardwise.devices.cluster import MAX_WORLD_SIZE, Cluster, RankGroup, argument_of, host_defaults
 from shardwise.formats.device_file import load_device, parse_device
 from shardwise.formats.documents import Document, read_document
 
@@ -34,6 +34,9 @@ def load_cluster(path: PathLike, network: str | None = None, **overrides: Any) -
         entries = fields.pop("groups")
         if not (isinstance(entries, list) and entries):
             raise document.error(("groups",), "give a list, with a `device` and a `count` in each.")
+        if len(entries) > MAX_WORLD_SIZE:
+            message = f"a cluster has at most {MAX_WORLD_SIZE:,} ranks. Describe one replica group."
+            raise InputError(f"{document.source}, groups: {message}")
         groups = [_group(document, ("groups", i), entry) for i, entry in enumerate(entries)]
     else:
         for name in ("device", "world_size"):

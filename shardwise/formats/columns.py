@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 from shardwise.common import values
 from shardwise.common.errors import InputError, suggest
 from shardwise.common.schema import Location, Where
+from shardwise.core.model import MAX_TABLES
 from shardwise.core.table import Table
 
+TOO_MANY_TABLES = (
+    f"there are more tables than the limit of {MAX_TABLES:,}. "
+    "Plan the model in parts, or merge small tables."
+)
 REQUIRED = ("name", "rows", "dim")
 WHOLE_NUMBERS = (
     "rows",
@@ -24,8 +29,9 @@ FRACTIONS = ("pooling_factor", "bags_per_sample", "zipf", "cache_fraction")
 SHORTHAND = ("count", "feature_names")
 COLUMNS = (*(key for key in Table.known_keys() if key != "constraint"), *SHORTHAND)
 
-#: How alike two names are, from 0 to 1, when one is taken for a misspelling of the other.
-_NEAR = 0.7
+#: How alike two names are, from 0 to 1, when one is suggested for the other, when it is taken for
+#: its misspelling, and when that holds though one is a part of the other, as `type` of `dtype`.
+_NEAR, _MISSPELT, _SURELY_MISSPELT = 0.7, 0.8, 0.93
 
 _ALIASES = {
     "table": "name",
@@ -56,6 +62,12 @@ class Entry(NamedTuple):
     where: Where
 
 
+def check_table_count(count: int, source: str) -> None:
+    """Refuse a source as soon as it is seen to have more tables than the limit."""
+    if count > MAX_TABLES:
+        raise InputError(f"{source}: {TOO_MANY_TABLES}")
+
+
 def bare_name(table_name: str) -> str:
     """Return a table's name without the affixes that TorchRec's examples and TorchEasyRec add.
 
@@ -70,9 +82,19 @@ def field_of(spelling: object) -> str | None:
 
 
 def near_names(spelling: object) -> list[str]:
-    """Return the known name, if any, of which `spelling` looks like a misspelling."""
+    """Return the known name, if any, that is like `spelling`."""
     text = values.key(str(spelling))
     return difflib.get_close_matches(text, [*COLUMNS, *_ALIASES], n=1, cutoff=_NEAR)
+
+
+def misspelt_field(spelling: object) -> str | None:
+    """Return the field whose name `spelling` is but for a slip of the keys, if there is one."""
+    text = values.key(str(spelling))
+    for name in near_names(text):
+        least = _SURELY_MISSPELT if text in name or name in text else _MISSPELT
+        if difflib.SequenceMatcher(None, text, name).ratio() >= least:
+            return field_of(name)
+    return None
 
 
 def name_fields(spellings: Iterable[Any], where: Where, noun: str) -> dict[str, Any]:

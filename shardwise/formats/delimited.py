@@ -19,6 +19,7 @@ MAX_LINE_CHARACTERS = 8 * MIB
 _DIGITS_AND_MARKS = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
 _DIGIT_GROUPS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _FORMULA = re.compile(r"'*[=+@\t\r-]")
+_INVISIBLE = "\ufeff\u200b"
 _SWAP_MARKS = str.maketrans(".,", ",.")
 
 
@@ -40,14 +41,16 @@ def clean(cell: str) -> str:
     """Strip a cell of its padding, and of what keeps a spreadsheet from converting it."""
     if cell.isalnum():
         return cell
-    cell = cell.strip().strip("\ufeff\u200b")
+    cell = cell.strip().strip(_INVISIBLE)
     if cell.startswith("'") and _FORMULA.match(cell):
         return cell[1:]
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+    return cell[2:-1].replace('""', '"') if cell.startswith('="') and cell.endswith('"') else cell
 
 
 def as_text(cell: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    """Guard text that a spreadsheet would run as a formula, or that `clean` would strip."""
+    if cell != cell.strip().strip(_INVISIBLE):
+        return '="' + cell.replace('"', '""') + '"'
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
@@ -120,7 +123,7 @@ def _runs_on(lines: list[str], row: list[str], delimiter: str, width: int) -> bo
 
 def decimal_mark(cell: str) -> str | None:
     """Return the decimal mark that a number was written with, or None if it does not show."""
-    cell = _DIGIT_GROUPS.sub("", cell)
+    cell = _DIGIT_GROUPS.sub("", values.split_unit(cell)[0])
     marks = re.findall("[.,]", cell)
     if not marks or not _DIGITS_AND_MARKS.fullmatch(cell) or values.EITHER_WAY.fullmatch(cell):
         return None
@@ -138,6 +141,9 @@ def number(cell: str, marks: set[str], delimiter: str, whole: bool) -> Any:
             f"{cell!r} looks like the end of a number that a comma has split. "
             "Leave the thousands separators out, or put the number in quotes."
         )
+    digits, unit = values.split_unit(cell)
+    if unit:  # The field's type knows what the unit means.
+        return f"{number(digits, marks, delimiter, whole=False)}{unit}"
     mark = decimal_mark(cell)
     if values.EITHER_WAY.fullmatch(cell):
         written = cell[-4]

@@ -6,6 +6,7 @@ from typing import Any
 from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike
 from shardwise.common.schema import Where
+from shardwise.common.units import needs_unit
 from shardwise.devices.catalogue import bundled_device, is_bundled
 from shardwise.devices.device import Device, DeviceKind
 from shardwise.devices.network import network_gb_s
@@ -32,10 +33,9 @@ def save_device(device: Device, path: PathLike) -> None:
 
 def file_data(device: Device) -> dict[str, Any]:
     """Return what a device file holds for `device`."""
-    return {
-        "format_version": migrations.VERSIONS["device"],
-        **device.model_dump(mode="json", exclude_none=True),
-    }
+    data = device.model_dump(mode="json", exclude_none=True)
+    small = {k: f"{v}B" for k, v in data.items() if k.endswith("_bytes") and needs_unit(v)}
+    return {"format_version": migrations.VERSIONS["device"], **data, **small}
 
 
 def parse_device(fields: dict[str, Any], where: Where) -> Device:

@@ -4,6 +4,7 @@ YAML scalars are read as text, and each field's type converts them. So a table n
 `007` keeps its name.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -18,8 +19,10 @@ from shardwise.common.errors import InputError
 from shardwise.common.files import PathLike, write_text
 from shardwise.common.schema import Location
 from shardwise.common.units import MIB
+from shardwise.core.model import MAX_TABLES
+from shardwise.formats.columns import TOO_MANY_TABLES
 from shardwise.formats.migrations import VERSIONS, Format
-from shardwise.formats.text import read_text
+from shardwise.formats.text import format_suffix, read_text
 
 MAX_FILE_BYTES = 64 * MIB
 #: Finding a line reads the file again, slowly, so faults in larger files are given without one.
@@ -119,7 +122,7 @@ class Document:
 def read_document(path: PathLike) -> Document:
     """Read a file as JSON if its name ends in .json, or else as YAML."""
     text = read_text(path, MAX_FILE_BYTES)
-    parse = parse_json if Path(path).suffix.lower() == ".json" else parse_yaml
+    parse = parse_json if format_suffix(path) == ".json" else parse_yaml
     return parse(text, str(path))
 
 
@@ -128,8 +131,13 @@ def parse_json(
 ) -> Document:
     """Parse JSON. `convert` replaces each object as it is read, which keeps a large file lean."""
 
+    objects = itertools.count()
+
     def read_object(pairs: list[tuple[str, Any]]) -> Any:
         fields = dict(pairs)
+        # Apart from a plan's shards, a file has at most a few objects for each table.
+        if "offset" not in fields and next(objects) > 3 * MAX_TABLES:
+            raise InputError(f"{source}: {TOO_MANY_TABLES}")
         if len(fields) < len(pairs):
             names = [name for name, _ in pairs]
             repeated = next(name for name in names if fields.pop(name, names) is names)
@@ -154,7 +162,7 @@ def parse_json(
     level = [data] if isinstance(data, dict | list) else []
     for _ in range(MAX_DEPTH):
         inside = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inside for item in items if isinstance(item, dict | list)]
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
     if level:
         raise InputError(f"{source}: {_TOO_DEEP}")
     return Document(source, text, data)
@@ -181,18 +189,21 @@ def parse_yaml(text: str, source: str) -> Document:
 def _check_size(text: str, source: str) -> None:
     """Refuse YAML that is too deep or too large once its aliases are written out."""
     anchors: dict[str, tuple[int, int]] = {}  # The values and the levels that each stands for.
-    opened: list[list[Any]] = []  # Anchor, count at the start, deepest level inside.
+    opened: list[list[Any]] = []  # Anchor, count at the start, deepest level, mappings in it.
     count = 0
     for event in yaml.parse(text, _Loader):
         level, fault = len(opened), None
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append([event.anchor, count, level + 1])
+            if opened and isinstance(event, yaml.MappingStartEvent):
+                opened[-1][3] += 1
+                fault = TOO_MANY_TABLES if opened[-1][3] > MAX_TABLES else None
+            opened.append([event.anchor, count, level + 1, 0])
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, level = opened.pop()
+            anchor, start, level, _ = opened.pop()
             anchors[anchor] = (count - start, level - len(opened))
         elif isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == anchor for anchor, _, _ in opened):
+            if any(event.anchor == anchor for anchor, *_ in opened):
                 fault = "an alias refers to itself. Remove it."
             size, levels = anchors.get(event.anchor or "", (1, 0))
             count, level = count + size, level + levels

@@ -92,7 +92,7 @@ def changed_default(plan: Plan, version: int) -> str | None:
         return None
     return (
         f"it splits {some(split, 3)} by columns, which changes the optimizer's arithmetic. It "
-        "still runs as it did, but new plans have no such split unless exact_optimizer is false."
+        "still runs as it did, but new plans have no such split unless it is asked for."
     )
 
 

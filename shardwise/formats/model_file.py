@@ -17,7 +17,7 @@ from shardwise.core.table import DataType, Table
 from shardwise.formats import columns, documents, migrations, plan_file, size_lists, tabular
 from shardwise.formats.columns import Entry
 from shardwise.formats.documents import Document
-from shardwise.formats.text import read_text
+from shardwise.formats.text import format_suffix, read_text
 from shardwise.formats.torchrec_plans import reading
 from shardwise.formats.torchrec_plans.job import model_entries
 from shardwise.formats.torchrec_plans.records import TorchRecPlan
@@ -87,11 +87,11 @@ def load_model(
 
 
 def _from_file(path: Path, given: dict[str, Any]) -> Model:
-    suffix = path.suffix.lower()
-    if suffix in _SUFFIXES:
+    suffix = format_suffix(path)
+    if suffix in (*_SUFFIXES, ".tsv"):
         text = read_text(path, documents.MAX_FILE_BYTES)
     else:  # It may be a job's log.
-        text = read_text(path, plan_file.MAX_FILE_BYTES, errors="replace")
+        text = read_text(path, plan_file.MAX_FILE_BYTES, log=True)
     if not (start := text.lstrip()[:1]):
         raise InputError(f"{path} is empty. List the tables in it, with name, rows and dim.")
     if suffix in (".yaml", ".yml"):
@@ -117,7 +117,9 @@ def _is_numbers(source: Any) -> bool:
     """Tell whether `source` is a list, a tuple or an array of integers, or of their digits."""
     if not (isinstance(source, list | tuple) or getattr(source, "ndim", None) == 1):
         return False
-    return len(source) > 0 and all(str(values.scalar(item)).isdecimal() for item in source)
+    return len(source) > 0 and all(
+        str(values.scalar(item)).isdecimal() for item in source[: MAX_TABLES + 1]
+    )
 
 
 def _from_sizes(entries: list[Entry], own: dict[str, Any], given: dict[str, Any]) -> Model:
@@ -201,6 +203,7 @@ def _entries(document: Document, at: Location, listed: Any, defaults: Entry) -> 
     """Yield each table's entry. `listed` is a list of tables, or maps their names to them."""
     if not isinstance(listed, list | dict):
         raise document.error(at, f"{values.shown(listed)} is not a list of tables. Write one.")
+    columns.check_table_count(len(listed), document.source)
     for index, data in listed.items() if isinstance(listed, dict) else enumerate(listed):
         own = _entry(document, (*at, index), data)
 
@@ -223,10 +226,7 @@ def _counted(entries: Iterable[Entry]) -> list[tuple[Entry, int | None]]:
             if shorthand.feature_names:
                 fields.setdefault("num_features", len(shorthand.feature_names))
         if (total := total + (count or 1)) > MAX_TABLES:
-            raise InputError(
-                f"{entry.where(())}: there are more tables than the limit of {MAX_TABLES:,}. "
-                "Plan the model in parts, or merge small tables."
-            )
+            raise InputError(f"{entry.where(())}: {columns.TOO_MANY_TABLES}")
         counted.append((entry, count))
     return counted
 

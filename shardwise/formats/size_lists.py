@@ -1,5 +1,6 @@
 """Models from DLRM's lists of table sizes: a bare list, or the command line that holds one."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from shardwise.common import values
 from shardwise.common.errors import InputError
 from shardwise.common.schema import Location
-from shardwise.formats.columns import Entry
+from shardwise.core.model import MAX_TABLES
+from shardwise.formats.columns import Entry, check_table_count
 
 _NUMBERS = r"\d+(?:(?:,\s*|-)\d+)*"
 #: Numbers with one kind of separator throughout, which tells them from the lines of a CSV file.
@@ -21,7 +23,10 @@ _DIM = ("embedding_dim", "arch-sparse-feature-size")
 
 def is_size_list(text: str) -> bool:
     """Tell whether `text` is a list of table sizes, or gives one after one of DLRM's flags."""
-    return bool(_BARE_LIST.fullmatch(text) or re.search(_flag_pattern(_ROWS), text))
+    mentioned = any(
+        word in text for word in ("_feature", "-feature", "arch_", "arch-")
+    )  # Far quicker, in a long log.
+    return bool(_BARE_LIST.fullmatch(text) or (mentioned and re.search(_flag_pattern(_ROWS), text)))
 
 
 def read_size_list(text: str, source: str) -> tuple[list[Entry], dict[str, Any]]:
@@ -30,7 +35,7 @@ def read_size_list(text: str, source: str) -> tuple[list[Entry], dict[str, Any]]
     Tables are named as torchrec_dlrm names them, so that a plan suits its module.
     """
     if bare := _BARE_LIST.fullmatch(text):
-        sizes = re.findall(r"\d+", bare[1])
+        sizes = [size[0] for size in itertools.islice(re.finditer(r"\d+", bare[1]), MAX_TABLES + 1)]
         if any(size.startswith("0") for size in sizes):
             raise InputError(
                 f"{source}: a size is 0 or starts with 0. Leave thousands separators out."
@@ -38,8 +43,10 @@ def read_size_list(text: str, source: str) -> tuple[list[Entry], dict[str, Any]]
         return size_entries(sizes, source), {}
     text = re.sub(r"(?m)^\s*#.*", "", text.replace("\\\n", " "))
     rows = _setting(text, source, *_ROWS)
-    factors = _setting(text, source, "multi_hot_sizes") or [1] * len(rows)
-    if len(factors) != len(rows):
+    factors: Sequence[float] = _setting(text, source, "multi_hot_sizes") or _bag_sizes(
+        text, source
+    ) * len(rows)
+    if factors and len(factors) != len(rows):
         raise InputError(
             f"{source} gives {len(rows)} table sizes and {len(factors)} multi-hot sizes. "
             "Give one of each for every table."
@@ -47,7 +54,7 @@ def read_size_list(text: str, source: str) -> tuple[list[Entry], dict[str, Any]]
     cap = _setting(text, source, "max-ind-range")
     entries = size_entries([min([count, *cap]) for count in rows], source)
     dim = _setting(text, source, *_DIM)
-    for entry, factor in zip(entries, factors, strict=True):
+    for entry, factor in itertools.zip_longest(entries, factors):
         entry.fields.update(pooling_factor=factor, **({"dim": dim[0]} if dim else {}))
     # The original DLRM's --mini-batch-size is that of all ranks together, so it is not taken.
     fields: dict[str, Any] = {"optimizer": "adagrad"} if "--adagrad" in text.split() else {}
@@ -56,8 +63,19 @@ def read_size_list(text: str, source: str) -> tuple[list[Entry], dict[str, Any]]
     return entries, fields
 
 
+def _bag_sizes(text: str, source: str) -> list[float]:
+    """Return the mean ids a bag of the original DLRM's random data, if the command sets them."""
+    most = _setting(text, source, "num-indices-per-lookup")[:1]
+    fixed = re.search(r"num[_-]indices[_-]per[_-]lookup[_-]fixed[\s=:]+(?!False,)", text)
+    if re.search(r"data[_-]generation[\s=:'\"]+dataset", text):
+        return []
+    # Unless their number is fixed, it is drawn evenly from 0 up to that.
+    return [count if fixed else max(1, count / 2) for count in most]
+
+
 def size_entries(sizes: Sequence[Any], source: str) -> list[Entry]:
     """Return a table for each of some row counts."""
+    check_table_count(len(sizes), source)
 
     def entry(index: int, rows: Any) -> Entry:
         def where(location: Location) -> str:

@@ -1,11 +1,14 @@
 """Turning the plan that a job runs today, in whatever form the user has it, into a `Plan`."""
 
+import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwise.common.errors import InputError, warn
+from shardwise.common.errors import InputError, ShardwiseWarning, warn
+from shardwise.common.units import format_bytes
 from shardwise.core.layout import Placement
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
@@ -22,6 +25,8 @@ from shardwise.planner.cost_models import costs_for
 
 #: A `Plan`, TorchRec's `ShardingPlan`, or a path or text. TorchRec may not be installed.
 PlanSource = Any
+#: A logged plan that leaves less than this share of memory free cannot be taken to have run.
+_LEAST_RESERVE = 0.02
 
 
 def read_source(source: PlanSource, argument: str = "plan") -> Plan | TorchRecPlan:
@@ -75,13 +80,54 @@ def as_plan(
     if isinstance(found, Plan):
         return found
     model = model or load_model(found)
-    cluster = own_cluster(found, cluster or cluster_of(found, model))
+    cluster = own_cluster(found, cluster or logged_cluster(found, model))
     model, placements = place_tables(found, model, cluster)
     plan = cost_torchrec_job(model, cluster, placements, settings.over(found.settings))
     for note in plan.notes:
         if note.startswith(ASSUMED):
             warn(note)
     return plan
+
+
+def logged_cluster(
+    found: TorchRecPlan, model: Model, device: Any = None, world_size: Any = None, **settings: Any
+) -> Cluster:
+    """Make the cluster that a plan of TorchRec's was made for, as `cluster_of` does.
+
+    Shardwise counts buffers that TorchRec leaves to its reserve. So that they do not count twice,
+    the reserve that a log gives is cut to what the logged plan leaves free by Shardwise's count.
+    """
+    cluster = cluster_of(found, model, device, world_size, **settings)
+    if "reserve" in settings or not found.memory_bytes:
+        return cluster
+    with warnings.catch_warnings(action="ignore", category=ShardwiseWarning):
+        try:
+            # The user's model may be a larger one than ran, and the log's may hide a smaller type.
+            peak = min(
+                _peak_bytes(found, each) for each in dict.fromkeys([model, load_model(found)])
+            )
+        except InputError:
+            return cluster
+    free = found.memory_bytes - peak
+    reserve = math.floor(1000 * free * (1 - cluster.reserve) / cluster.capacity_bytes[0]) / 1000
+    if not _LEAST_RESERVE <= reserve < cluster.reserve:
+        return cluster
+    warn(
+        f"the plan in {found.source} takes {format_bytes(peak)} of a rank with the buffers that "
+        f"TorchRec leaves to its reserve. Taking it that the job ran, the reserve is cut from "
+        f"{cluster.reserve:.0%} to the {reserve:.0%} that it left free (--reserve)."
+    )
+    return cluster.replace(reserve=reserve)
+
+
+def _peak_bytes(found: TorchRecPlan, model: Model) -> int:
+    """Return the least memory that the fullest rank can have taken under the logged plan."""
+    cluster = cluster_of(found, model)
+    model, placements = place_tables(found, model, cluster)
+    ways = TorchRecSettings().candidates(model, cluster, placements)
+    costs = costs_for("shardwise", model, cluster, stock=True)
+    plans = (cost_plan(model, cluster, way, costs) for way in ways)
+    return min(max(load.memory_bytes for load in plan.ranks) for plan in plans)
 
 
 def cost_torchrec_job(

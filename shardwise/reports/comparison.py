@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from shardwise import api
 from shardwise.common.errors import InputError
 from shardwise.common.installation import require_runtime
-from shardwise.common.schema import Record
+from shardwise.common.schema import Record, Seconds
 from shardwise.common.units import format_bytes
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
@@ -32,7 +32,7 @@ from shardwise.reports.timeline import exposed_ms
 
 
 class _Limits(Record):
-    time_limit: PositiveFloat | None = None
+    time_limit: Seconds | None = Field(default=None, gt=0)
     max_rows: PositiveInt | None = None
 
 

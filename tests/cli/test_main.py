@@ -58,7 +58,7 @@ def documented_flags(heading):
     """The flags in the first column of a section's table, and in the shared groups it names."""
     section = re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", MANUAL, re.M | re.S | re.I)[1]
     cells = " ".join(re.findall(r"^\| (`-.*?) \|", section, re.M))
-    groups = re.findall(r"(model|host|job|output)\sflags", section.partition("\n|")[0])
+    groups = re.findall(r"(model|host|job|TorchRec|output)\sflags", section.partition("\n|")[0])
     return set(re.findall(r"`(-[\w-]+)", cells)).union(
         *(documented_flags(f"{g} flags") for g in groups)
     )

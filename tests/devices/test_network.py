@@ -12,6 +12,7 @@ from tests.formats.sample import SAMPLES
     [
         *[(text, 50) for text in ("400Gb/s", "400 Gbps", "400gbps", "50GB/s", "50 GBps per GPU")],
         *[(text, 50) for text in ("3.2Tb/s per host", "3200Gbit/s/node", "8x400Gb/s per host")],
+        *[(text, 50) for text in ("8x400Gb/s", "2x200Gb/s per device", "400GbE", "400G")],
         ("1000 Mb/s", 0.125),
     ],
 )
@@ -23,6 +24,16 @@ def test_a_network_is_stated_in_bits_or_bytes_for_a_device_or_a_host(text, gb_s)
 def test_a_speed_that_could_be_misread_is_refused(text):
     with pytest.raises(sw.InputError, match=r"^network: "):
         sw.Cluster.of("h100", 16, network=text)
+
+
+def test_cards_are_a_hosts_and_where_that_is_in_doubt_it_is_said():
+    with pytest.warns(sw.ShardwiseWarning, match="taken as the cards of a host"):
+        assert sw.Cluster.of("h100", 16, network="4x100GbE").devices[0].network_gb_s == 6.25
+
+
+def test_a_devices_bandwidths_may_have_units():
+    device = load_device("h100").replace(memory_gb_s="3.35TB/s", network_gb_s="400Gb/s")
+    assert (device.memory_gb_s, device.network_gb_s) == (3350, 50)
 
 
 def test_a_cpu_device_is_a_whole_host():

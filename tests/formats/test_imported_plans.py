@@ -1,6 +1,7 @@
 """Plans made by TorchRec's own planner, in every form, against the object that it returned."""
 
 import functools
+import gzip
 import json
 import logging
 import pprint
@@ -15,6 +16,7 @@ import torchrec
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.types import CacheParams
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
@@ -50,18 +52,22 @@ def job():
     module.sequences = torchrec.EmbeddingCollection([history], device=meta)
     apply_optimizer_in_backward(torch.optim.Adagrad, module.parameters(), {"lr": 0.1})
 
+    topology = Topology(4, "cuda", hbm_cap=40 * 2**30, local_world_size=2)
+    plan, lines = logged(EmbeddingShardingPlanner(topology, 512, constraints=rules), module)
+    factors = {**dict.fromkeys(SHARDINGS, 5), "cached": 1, "history": 50}
+    return sw.Model.from_module(module, 512, pooling_factors=factors), plan, lines
+
+
+def logged(planner, module):
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     logger = logging.getLogger("torchrec.distributed.planner.stats")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    topology = Topology(4, "cuda", hbm_cap=40 * 2**30, local_world_size=2)
-    planner = EmbeddingShardingPlanner(topology, 512, constraints=rules)
     plan = planner.plan(module, [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()])
     logger.removeHandler(handler)
     logger.setLevel(logging.NOTSET)
-    factors = {**dict.fromkeys(SHARDINGS, 5), "cached": 1, "history": 50}
-    return sw.Model.from_module(module, 512, pooling_factors=factors), plan, lines
+    return plan, lines
 
 
 def saved_by_torcheasyrec(plan):
@@ -146,6 +152,63 @@ def test_a_log_gives_the_model_the_cluster_and_the_step(form, tmp_path):
     assert (plan.model.batch_size, plan.model.optimizer) == (512, "adagrad")
     assert plan.cluster == sw.Cluster.of("h100", 4, ranks_per_host=2, memory="40GiB")
     assert plan.step_ms == pytest.approx(sw.evaluate(theirs, model, CLUSTER).step_ms)
+
+
+ROTATED = {
+    "compressed": lambda log: gzip.compress(log),
+    "compressed and cut short": lambda log: gzip.compress(log + b"loss 0.3\n" * 999)[:-12],
+    "a hole of zeros": lambda log: bytes(100_000) + log,
+    "cut within a character": lambda log: log[log.index("█".encode()) + 1 :],
+    "without its title": lambda log: log[log.index(b"Evaluated") :],
+    "a second plan cut short": lambda log: log + log[: log.index(b"bags.row_wise")],
+}
+
+
+@pytest.mark.parametrize("damage", ROTATED.values(), ids=ROTATED)
+def test_a_log_as_rotation_leaves_it(damage, tmp_path):
+    log = in_a_log(job()[2])
+    (tmp_path / "train.log.1").write_bytes(damage(log.encode()))
+    assert sw.load_model(tmp_path / "train.log.1").tables == sw.load_model(log).tables
+
+
+def busy_log(dtypes, optimizer, memory_gib=80):
+    """The log of tables whose outputs outweigh their weights, without newer releases' totals."""
+    meta, module = torch.device("meta"), torch.nn.Module()
+    half, other = (torchrec.DataType[name.upper()] for name in dtypes)
+    history = torchrec.EmbeddingConfig(2 * 10**6, 128, "history", half, ["h"])
+    module.sequences = torchrec.EmbeddingCollection([history], device=meta)
+    bags = [torchrec.EmbeddingBagConfig(10**5, 256, name, other, [name]) for name in SHARDINGS]
+    module.bags = torchrec.EmbeddingBagCollection(bags, device=meta)
+    apply_optimizer_in_backward(optimizer, module.parameters(), {"lr": 0.1})
+    rules = {
+        name: ParameterConstraints([name], ["fused", "dense"], 64, [30.0]) for name in SHARDINGS
+    }
+    rules["history"] = ParameterConstraints(["row_wise"], ["fused"], pooling_factors=[1500.0])
+    topology = Topology(8, "cuda", hbm_cap=memory_gib * 2**30, local_world_size=4)
+    reserve = FixedPercentageStorageReservation(0.5)
+    _, lines = logged(
+        EmbeddingShardingPlanner(topology, 2560, None, reserve, constraints=rules), module
+    )
+    return "\n".join(
+        x for x in lines if "Embedding Weights" not in x and "Optimizer State" not in x
+    )
+
+
+@pytest.mark.parametrize("dtypes", [("fp16", "fp32"), ("fp32", "fp16"), ("fp16", "fp16")])
+@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "RowWiseAdagrad"])
+def test_data_types_and_the_optimizer_are_read_from_each_tables_storage(dtypes, optimizer):
+    cls = getattr(torch.optim, optimizer, torchrec.optim.RowWiseAdagrad)
+    model = sw.load_model(busy_log(dtypes, cls))
+    assert [table.dtype for table in model.tables] == [*[dtypes[1]] * 7, dtypes[0]]
+    assert str(model.optimizer or "sgd").replace("_", "") == optimizer.lower()
+
+
+def test_a_job_that_ran_gets_a_plan_though_its_buffers_lay_in_the_reserve():
+    with pytest.warns(sw.ShardwiseWarning, match="the reserve is cut from 50%"):
+        old = sw.evaluate(busy_log(("fp16", "fp16"), torch.optim.SGD, memory_gib=12))
+    peak = max(load.memory_bytes for load in old.ranks)
+    assert peak <= old.cluster.capacity_bytes[0] < 1.01 * peak
+    assert sw.plan(old.model, old.cluster, time_limit=2).step_ms <= old.step_ms
 
 
 OLDER = {
@@ -262,6 +325,7 @@ def test_what_is_lost_or_unknown_is_said():
     for text, message in [
         ("\n".join(without_row), "cut short"),
         ("\n".join(before_rows), "cut short"),
+        ("\n".join(lines[len(before_rows) :]), "cut short at their start"),
         ("\n".join(lines[:8]), "no Parameter Info"),
         (str(theirs).rsplit("\n", 1)[0], "lists 0 of the 1 shards"),
         ("loss 0.3\nloss 0.2\n", "holds neither"),

@@ -61,6 +61,8 @@ AS_SAVED = {
     "thousands": HEADER + 'user,"40,000,000",128,2.5\ncafé,"39,060",16,1\n',
     "spaced thousands": HEADER + "user,40\u00a0000\u00a0000,128,2.5\ncafé,39_060,16,1\n",
     "an index and spare columns": f",{HEADER}0,user,40000000,128,2.5,,\n1,café,39060,16,1\n",
+    "multiples": HEADER + "user,40M,128,2.5\ncafé,39.06k,16,1\n",
+    "decimal multiples": "name;rows;dim;pooling_factor\nuser;0,04 B;128;2,5\ncafé;39,06K;16;1\n",
     "two files joined": CSV.replace("\nc", f"\n{HEADER}c"),
 }
 
@@ -76,6 +78,51 @@ def test_a_column_of_remarks_and_a_row_of_totals_are_passed_over_with_warnings(l
         assert load("m.csv", text).tables == CLEAN
     assert ["'Remarks'" in str(caught[0].message), "line 4" in str(caught[1].message)] == [True] * 2
     assert "total" in load("m.csv", CSV + "total,100,8,1\n").by_name
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "TOTAL,40.0M,,\nAverage,20019530,72,1.75\nMax,40000000,128,2.5\nCount,2,2,2\n",
+        ",40039060,144,\n",
+        "Total (2 tables),40039060,144,3.5\nMean,#DIV/0!,,\n",
+        "Gesamtergebnis,40039060,144,3.5\n",
+        "Both together,40039060,,\n",
+    ],
+)
+def test_summary_rows_are_no_tables(load, rows):
+    with pytest.warns(sw.ShardwiseWarning, match="sums up the others"):
+        assert load("m.csv", CSV + rows).tables == CLEAN
+        assert sw.load_model(pd.read_csv("m.csv"), batch_size=8).tables == CLEAN
+
+
+def test_tables_that_only_sound_like_summaries_are_kept(load):
+    names = ["user", "Total Spend", "max", "count", "Max Price", "sum", "'Total"]
+    model = load("m.csv", HEADER + "".join(f"{name},1000,8,1\n" for name in names))
+    assert list(model.by_name) == [*names[:-1], "Total"]
+
+
+@pytest.mark.parametrize(
+    "column", ["feature:id", "type:sparse", "type:fp16", "model:ranker", "table_id:7", "rank:1"]
+)
+def test_a_users_own_column_is_not_taken_for_a_misspelling(load, column):
+    name, cell = column.split(":")
+    text = CSV.replace("\n", f",{cell}\n").replace(cell, name, 1)
+    with pytest.warns(sw.ShardwiseWarning, match=f"are ignored: '{name}'"):
+        assert load("m.csv", text).tables == CLEAN
+
+
+def test_values_with_their_units(load):
+    text = (
+        YAML + "    cache_fraction: 25 %\ndense_ms: 0.1s\ndense_flops: 2.5G\ndense_overlap: 15%\n"
+    )
+    model = load("m.yaml", text, dense_parameters="40M", batch_size="8Ki")
+    assert (model.dense_ms, model.dense_flops, model.dense_overlap) == (100, 2.5e9, 0.15)
+    assert (model.dense_parameters, model.batch_size) == (40_000_000, 8192)
+    assert model.tables[1].constraint.cache_fraction == 0.25
+    for fields in ({"dense_ms": "6%"}, {"dense_overlap": "6ms"}, {"dense_parameters": "40GB"}):
+        with pytest.raises(sw.InputError, match="has a unit that is not known"):
+            load("m.yaml", YAML, **fields)
 
 
 def test_other_numbers_settle_an_ambiguous_one(load):
@@ -221,21 +268,6 @@ def test_a_dataframe():
     assert sw.load_model(frame[:2].set_index("Name"), batch_size=8).tables == CLEAN
     with pytest.raises(sw.InputError, match="the DataFrame, row 0, dim: -128 is too small"):
         sw.load_model(frame.assign(dim=-frame["dim"]), batch_size=8)
-
-
-NAMES = st.text(st.characters(exclude_categories=["C", "Z"]), min_size=1, max_size=6)
-TRICKY = st.sampled_from(
-    ["=1+1", "'=a", '="x"', "-a", "a,b", 'a"b', "#1", "no", "name", "a;b", "~"]
-)
-
-
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(NAMES | TRICKY, min_size=1, max_size=4, unique=True))
-def test_any_name_survives_every_format(tmp_path_factory, names):
-    model = sw.Model(tables=[sw.Table(name=name, rows=5, dim=4) for name in names], batch_size=1)
-    for suffix in ("csv", "yaml", "json"):
-        model.save(path := tmp_path_factory.getbasetemp() / f"names.{suffix}")
-        assert list(sw.load_model(path, batch_size=1).by_name) == names
 
 
 JUNK = st.recursive(

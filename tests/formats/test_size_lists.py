@@ -49,6 +49,13 @@ def test_a_launch_script_gives_the_rest_too(tmp_path):
     assert (model.batch_size, model.optimizer) == (64, "adagrad")
 
 
+def test_bags_whose_size_is_not_stated_are_said_to_be_assumed():
+    command = "--arch-embedding-size=90-80 --arch-sparse-feature-size=4 "
+    assert "pooling factor of 1 is assumed" in sw.load_model(command, batch_size=2).assumptions()[1]
+    command += "--num-indices-per-lookup=20 --num-indices-per-lookup-fixed=true"
+    assert [t.pooling_factor for t in sw.load_model(command, batch_size=2).tables] == [20, 20]
+
+
 def test_a_table_of_numbers_is_not_taken_for_a_list(tmp_path):
     (tmp_path / "m.csv").write_text("1460,16\n583,16\n")
     with pytest.raises(sw.InputError, match="no header"):

@@ -1,14 +1,10 @@
 """Choosing the reader for a source of samples."""
 
-import bz2
-import gzip
 import io
-import lzma
 import os
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +18,8 @@ from shardwise.formats.samples.cells import Splitter
 from shardwise.formats.samples.parquet_files import read_parquet
 from shardwise.formats.samples.records import PIECE_VALUES, Batch, Column, Request
 from shardwise.formats.samples.text_files import read_text_file
-from shardwise.formats.text import unreadable
+from shardwise.formats.text import DAMAGE, decompressed, unreadable
 
-_OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 #: Of a folder's files, those of the first of these groups that it has are read.
 _SUFFIXES = (
     (".parquet", ".pq", ".csv", ".tsv", ".gz", ".bz2", ".xz"),
@@ -120,7 +111,6 @@ def _read_file(path: Path, request: Request) -> Iterator[Batch]:
         with path.open("rb", buffering=MIB) as stream:
             assert isinstance(stream, io.BufferedReader)
             magic = stream.peek(8)[:8]
-            opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), None)
             if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
                 yield from read_parquet(path, request)
             elif magic.startswith(b"\x93NUMPY"):
@@ -128,11 +118,8 @@ def _read_file(path: Path, request: Request) -> Iterator[Batch]:
             elif magic.startswith(b"PK\x03\x04"):
                 yield from read_npz(path, request)
             else:
-                text = io.BufferedReader(opener(stream), MIB) if opener else stream
-                yield from read_text_file(text, str(path), request)
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{path} is damaged or cut short: {error}. Copy it again.") from None
-    except OSError as error:
+                yield from read_text_file(decompressed(stream), str(path), request)
+    except (OSError, zipfile.BadZipFile, *DAMAGE) as error:
         raise unreadable(path, error) from None
     except UnicodeError as error:
         raise InputError(f"cannot read {path}: {error}. Save it again, as UTF-8.") from None

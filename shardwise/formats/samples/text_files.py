@@ -20,7 +20,7 @@ from shardwise.formats.samples.records import (
     Column,
     Request,
 )
-from shardwise.formats.text import encoding_of
+from shardwise.formats.text import encoding_of, warn_of_encoding
 
 #: A label, which Kaggle's test file lacks, 13 counts and 26 keys in hexadecimal.
 _CRITEO_LINE = re.compile(r"([01]\t)?(-?\d*\t){13}([0-9a-f]{8})?(\t([0-9a-f]{8})?){25}\n?")
@@ -50,6 +50,9 @@ def read_text_file(stream: io.BufferedReader, source: str, request: Request) -> 
         raise InputError(
             f"{source} is neither text, Parquet nor a NumPy array. Convert it to one of those."
         )
+    warn_of_encoding(source, encoding)
+    # Only the start was looked at, so a file that begins as ASCII may go on as UTF-8.
+    encoding = "utf-8" if encoding == "ascii" else encoding
     with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
         yield from _read_lines(file, source, request)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.common.errors import InputError
 from shardwise.core.layout import Sharding
+from shardwise.formats.columns import check_table_count
 from shardwise.formats.torchrec_plans.records import TorchRecPlan, TorchRecTable
 from shardwise.formats.torchrec_plans.structured import table_of
 
@@ -38,9 +39,9 @@ def read_printed(text: str, source: str) -> TorchRecPlan | None:
     """
     entries: _Entries = {}
     if "sharding type" in text:
-        entries = _from_str(text)
+        entries = _from_str(text, source)
     if not entries and "ParameterSharding(" in text:
-        entries = _from_repr(text) or _one_by_one(text)
+        entries = _from_repr(text, source) or _one_by_one(text, source)
     return TorchRecPlan(source, tuple(_tables(entries, source))) if entries else None
 
 
@@ -72,7 +73,7 @@ def _last_word(text: str) -> str:
     return re.split(r"[\s:\]]", text.rstrip())[-1]
 
 
-def _from_str(text: str) -> _Entries:
+def _from_str(text: str, source: str) -> _Entries:
     """Read `str(plan)`: for each collection, a table of its tables and one of their shards."""
     entries: _Entries = {}
     # The last collection in which each name was listed. Lines of several ranks may be mixed.
@@ -92,6 +93,7 @@ def _from_str(text: str) -> _Entries:
             if not fields.items() <= known.items():
                 entries[module, name] = {**fields, "shards": {}}
             latest[name] = entries[module, name]
+            check_table_count(len(entries), source)
         elif (row := _SHARD_ROW.search(line)) and (
             entry := latest.get(_last_word(line[: row.start()]))
         ):
@@ -102,19 +104,20 @@ def _from_str(text: str) -> _Entries:
     }
 
 
-def _from_repr(text: str) -> _Entries:
+def _from_repr(text: str, source: str) -> _Entries:
     """Read `repr(plan)`, on one line or as `pprint` wraps it."""
     entries: _Entries = {}
     module = ""
     for found in _REPR.finditer(text):
         if found["name"]:
             entries[module, found["name"]] = _repr_fields(found["fields"])
+            check_table_count(len(entries), source)
         else:
             module = found["module"]
     return entries
 
 
-def _one_by_one(text: str) -> _Entries:
+def _one_by_one(text: str, source: str) -> _Entries:
     """Read what torchrec_dlrm prints: a collection's path, then each table's name and `repr`."""
     entries: _Entries = {}
     module, lines = "", ["", "", *text.split("\n")]
@@ -124,6 +127,7 @@ def _one_by_one(text: str) -> _Entries:
             # Above every table but a collection's first, the line is blank but for its prefix.
             module = module if _last_word(above) == _last_word(prefix) else _last_word(above)
             entries[module, _last_word(named)] = _repr_fields(f"sharding_type={fields}")
+            check_table_count(len(entries), source)
     return entries
 
 

@@ -22,7 +22,7 @@ def text_of(source: str | os.PathLike[str]) -> tuple[str, str]:
     """Return the text that `source` is or that its file holds, and a name for it in messages."""
     if isinstance(source, str) and ("\n" in source or source.startswith(("{", "ShardingPlan("))):
         return source, "the plan"
-    return read_text(source, plan_file.MAX_FILE_BYTES, errors="replace"), str(source)
+    return read_text(source, plan_file.MAX_FILE_BYTES, log=True), str(source)
 
 
 def from_object(plan: Any) -> TorchRecPlan | None:

@@ -5,7 +5,7 @@ them is dropped. Columns are found by their headings, which differ between relea
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,8 @@ from shardwise.common.errors import InputError, some
 from shardwise.common.units import GIB
 from shardwise.core.collection import CollectionKind
 from shardwise.core.layout import Sharding
-from shardwise.core.optimizer import Optimizer
+from shardwise.formats.columns import check_table_count
+from shardwise.formats.torchrec_plans import storage
 from shardwise.formats.torchrec_plans.records import TorchRecPlan, TorchRecTable
 
 TITLE = "--- Planner Statistics ---"
@@ -56,8 +57,6 @@ _RANK_ROW = re.compile(r"(\d+)\s+([\d.]+) \(\d+%\)\s")
 #: How torchrun, torch's logging, Slurm and MPI mark the lines of one rank.
 _RANK_TAG = re.compile(r"\[(?:rank|default|1,)? ?(\d{1,5})\]|^\s*(\d{1,5}): ")
 _GIGABYTES = re.compile(r"(\d+(?:\.\d+)?) GB")
-#: The log rounds sizes to 0.001 GiB, so smaller totals than this say little.
-_LEAST_TELLING_BYTES = GIB / 20
 
 #: A line's number in the log, and its text between the marks.
 _Line = tuple[int, str]
@@ -72,41 +71,66 @@ def read_stats(text: str, source: str) -> TorchRecPlan | None:
     Raises:
         InputError: The table is damaged or cut short.
     """
-    if "FQN" not in text:
+    if "FQN" not in text and "Compute Kernels" not in text:
         return None
-    blocks = [block for block in _blocks(text) if any(_is_header(line) for _, line in block)]
+    every = _blocks(text)
+    blocks = [block for block in every if any(_is_header(line) for _, line in block)]
     if not blocks:
+        if any(_TABLE_ROW.match(line) for block in every for _, line in block):
+            raise InputError(
+                f"{source}: TorchRec's statistics are cut short at their start. If the log was "
+                "rotated, join its parts in order."
+            )
         return None
-    lines = [line for _, line in blocks[-1]]
+    try:
+        plan = _read_block(blocks[-1], source)
+    except InputError:
+        if len(blocks) == 1:
+            raise
+        plan = _read_block(blocks[-2], source)
+        note = f"{source} ends in a plan that is damaged or cut short. The one before it is taken."
+    else:
+        others = {line for block in blocks for _, line in block} - {line for _, line in blocks[-1]}
+        if not any(map(_TABLE_ROW.match, others)):
+            return plan
+        note = f"{source} holds more than one of TorchRec's plans. The last one is taken."
+    return replace(plan, notes=(*plan.notes, note))
+
+
+def _read_block(block: list[_Line], source: str) -> TorchRecPlan:
+    notes = []
+    lines, rows = [line for _, line in block], _rows(block, source)
     batch = re.search(r"^Batch Size: (\d+)$", "\n".join(lines), re.MULTILINE)
-    batch_size = int(batch[1]) if batch else None
-    rows = _rows(blocks[-1], source)
+    # Without that line, the batch size is the one that most features have.
+    sizes = Counter(
+        re.findall(
+            r"(?<![\d*])\d+", " ".join(c.get("batches", "").replace("* ", "*") for _, c in rows)
+        )
+    )
+    batch_size = int(batch[1]) if batch else int(sizes.most_common(1)[0][0]) if sizes else None
+    if not batch and len(sizes) > 1:
+        notes.append(f"{source} gives no batch size, so its features' usual {batch_size} is taken.")
     tables = [_table(cells, batch_size, f"{source}, line {number}") for number, cells in rows]
     _check_whole(tables, lines, bool(batch), source)
-    tables = _with_dtypes(tables, [cells for _, cells in rows], lines)
-
-    notes = []
     uses: Counter[str] = Counter()
     for index, table in enumerate(tables):
         uses[table.path] += 1
         if uses[table.path] > 1:  # As in a log whose names were made anonymous.
             tables[index] = replace(table, name=f"{table.name}#{uses[table.path]}")
             notes.append(f"{source} has unlike rows for {table.name}. Each is taken as a table.")
-    if any(_TABLE_ROW.match(line) for line in {t for b in blocks for _, t in b} - set(lines)):
-        notes.append(f"{source} holds more than one of TorchRec's plans. The last one is taken.")
     ranks = {int(row[1]): float(row[2]) for row in filter(None, map(_RANK_ROW.match, lines))}
-    facts = {"batch_size": batch_size, "optimizer": _optimizer(tables, lines)}
     memory_bytes, reserve = _memory(lines)
-    return TorchRecPlan(
+    plan = TorchRecPlan(
         source,
         tuple(tables),
         listed_ranks=max(ranks) + 1 if ranks else None,
-        facts={name: value for name, value in facts.items() if value},
+        facts={"batch_size": batch_size} if batch_size else {},
         memory_bytes=memory_bytes,
         reserve=reserve,
         dense_bytes=int(sum(_sizes(_section(lines, "Dense Storage (per rank):"))[:1])),
         notes=tuple(notes),
     )
+    return _with_storage(plan, [cells for _, cells in rows], lines)
 
 
 def _blocks(text: str) -> list[list[_Line]]:
@@ -149,6 +173,7 @@ def _rows(block: list[_Line], source: str) -> list[tuple[int, dict[str, str]]]:
                 f"{source}, line {number}: this row of TorchRec's statistics has {len(cells)} "
                 f"cells under {len(headings)} headings. Give the log as it was written."
             )
+        check_table_count(len(rows), source)
         rows.pop(line, None)  # The rank that logged last has the tables in their order.
         rows[line] = number, dict(zip(headings, cells, strict=True))
     return list(rows.values())
@@ -247,37 +272,34 @@ def _memory(lines: list[str]) -> tuple[int | None, float | None]:
     return round(total), round(1 - share, 2)
 
 
-def _values(table: TorchRecTable) -> int:
-    return table.facts.get("rows", 0) * table.facts.get("dim", 0)
-
-
-def _with_dtypes(
-    tables: list[TorchRecTable], rows: list[dict[str, str]], lines: list[str]
-) -> list[TorchRecTable]:
-    """Mark the tables whose sizes show that they are not FP32. The log names no data type."""
-    weights = sum(_sizes(_section(lines, "Compute Kernels Embedding Weights:")))
-    all_half = _LEAST_TELLING_BYTES < weights < 2.05 * sum(map(_values, tables))
-    marked = []
-    for table, cells in zip(tables, rows, strict=True):
-        storage = _sizes([cells.get("storage", "")])
-        half = all_half or (storage and sum(storage) + GIB / 500 < 4 * _values(table))
-        dtype = "int8" if table.kernel_name.startswith("quant") else "fp16" if half else None
-        marked.append(replace(table, facts={**table.facts, "dtype": dtype}) if dtype else table)
-    return marked
-
-
-def _optimizer(tables: list[TorchRecTable], lines: list[str]) -> Optimizer | None:
-    """Return the optimizer that the state's size points to, if the log gives that size.
-
-    TorchRec counts no state for an optimizer in `fused_params`, so no state does not mean SGD.
-    """
-    weights = sum(_sizes(_section(lines, "Compute Kernels Embedding Weights:")))
-    state = sum(_sizes(_section(lines, "Compute Kernels Optimizer State:")))
-    if weights < _LEAST_TELLING_BYTES or not (state and all(map(_values, tables))):
-        return None
-    row_share = sum(table.facts["rows"] for table in tables) / sum(map(_values, tables))
-    shares = {Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2, Optimizer.ROWWISE_ADAGRAD: row_share}
-    for optimizer, share in shares.items():
-        if abs(state - share * weights) <= 0.02 * state + GIB / 500:
-            return optimizer
-    return None
+def _with_storage(plan: TorchRecPlan, rows: list[dict[str, str]], lines: list[str]) -> TorchRecPlan:
+    """Add the data types and the optimizer that the logged sizes show, and say what they leave."""
+    totals = (
+        sum(sizes) if (sizes := _sizes(_section(lines, f"Compute Kernels {part}:"))) else None
+        for part in ("Embedding Weights", "Optimizer State")
+    )
+    logged = [_sizes([cells.get("storage", "")])[:2] for cells in rows]
+    dtypes, optimizer = storage.read_storage(
+        plan.tables,
+        [storage.Storage(*sizes) if len(sizes) == 2 else None for sizes in logged],
+        storage.Totals(*totals),
+        plan.facts.get("batch_size"),
+        plan.least_world_size,
+    )
+    # A table too small to tell is most likely of the type of the rest.
+    usual = "fp16" if set(dtypes) - {None} == {"fp16"} else "fp32"
+    tables, unknown = [], defaultdict(list)
+    for table, shown in zip(plan.tables, dtypes, strict=True):
+        quantized = table.kernel_name.startswith("quant")
+        dtype = "int8" if quantized else shown or usual
+        if quantized or not shown:
+            unknown[dtype].append(table.name)
+        tables.append(replace(table, facts={**table.facts, "dtype": dtype}))
+    said = [
+        f"{dtype} is assumed for {some(names, 3)} (--dtype)" for dtype, names in unknown.items()
+    ]
+    if halved := dtypes.count("fp16"):
+        said.insert(0, f"its sizes show fp16 for {halved:,} of {len(tables):,} tables")
+    notes = [f"{plan.source} names no data type: {', and '.join(said)}."] if said else []
+    facts = {**plan.facts, **({"optimizer": optimizer} if optimizer else {})}
+    return replace(plan, tables=tuple(tables), facts=facts, notes=(*plan.notes, *notes))

@@ -9,6 +9,7 @@ from shardwise.common import values
 from shardwise.common.errors import InputError
 from shardwise.common.schema import Record, dotted
 from shardwise.core.layout import Sharding
+from shardwise.formats.columns import check_table_count
 from shardwise.formats.torchrec_plans.records import ListedShard, TorchRecPlan, TorchRecTable
 
 
@@ -42,6 +43,7 @@ def from_data(data: Any, source: str) -> TorchRecPlan | None:
         data = {"": data}  # The plan of a single collection.
     if not _is_plan(data):
         return None
+    check_table_count(sum(map(len, data.values())), source)
     tables = (
         table_of(str(module), str(name), _fields(entry), source)
         for module, entries in data.items()
