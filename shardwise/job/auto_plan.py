@@ -118,7 +118,7 @@ def auto_plan(
         own_samples = max(1, *map(batch_size_of, steps))
         measured = _dense_fields(dense, model, own_samples, min(_TIMING_S, stage_s), group)
         model = model.replace(**_unless_given(measured, given.model))
-        del dense, steps
+        del dense, steps, stream
 
         tell("measuring the ranks and their links")
         held = min(model.dense_parameters * 4, _bytes_on(module, target))
@@ -216,7 +216,7 @@ def _dense_fields(
     times = run_or_fail_on_all_ranks(lambda: [dense.step_ms() for _ in range(count)], group)
     dense_ms = float(f"{typical(times) * model.batch_size / samples:.3g}")
     return max(
-        all_gather_objects({**work, "dense_ms": dense_ms}, group), key=lambda f: f["dense_ms"]
+        all_gather_objects({**work, "dense_ms": dense_ms}, group), key=lambda f: f["dense_ms"] or 0
     )
 
 

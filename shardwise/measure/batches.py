@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import torch
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.types import Awaitable
 
 Batch = TypeVar("Batch")
 
@@ -61,7 +62,9 @@ def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Bat
 
 def leaves_of(value: object) -> Iterator[object]:
     """Yield what a batch or a result holds, in order, through all containers and plain objects."""
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Awaitable):
+        yield from leaves_of(value.wait())
+    elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from leaves_of(each)
     elif dataclasses.is_dataclass(value):
@@ -73,5 +76,7 @@ def leaves_of(value: object) -> Iterator[object]:
 
 
 def tensors_in(result: object) -> Iterator[torch.Tensor]:
-    """Yield the tensors in a module's result, in order."""
-    return (leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))
+    """Yield the tensors in a module's result, in order, those of a collection's output too."""
+    for leaf in leaves_of(result):
+        if isinstance(leaf, _LEAVES):
+            yield leaf if isinstance(leaf, torch.Tensor) else leaf.values()

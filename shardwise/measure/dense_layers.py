@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.formats.collections import Collection, find_collections
-from shardwise.formats.modules import dense_parameters, tables_of
+from shardwise.formats.modules import tables_of
 from shardwise.measure.batches import arguments_of, moved, tensors_in
 from shardwise.measure.timing import stopwatch
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, samples_in
@@ -24,7 +25,7 @@ from shardwise.training.dense import materialize
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
 
 #: What a collection returns.
-_Output = KeyedTensor | dict[str, JaggedTensor]
+_Output: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
 
 
 def describe_dense(
@@ -97,6 +98,9 @@ class _StandIn(nn.Module):
     def __init__(self, collection: Collection, device: torch.device) -> None:
         super().__init__()
         self.collection, self.target = collection, device
+        self._remaps = collection.kind.facts.remaps_ids
+        # A collision map is sharded with its tables. The raw ids then show their traffic.
+        self.__dict__["replaced"] = collection.outer if self._remaps else collection.module
         self.note: Callable[[str], None] = lambda _: None
         #: The inputs of each call in this forward pass.
         self.inputs: list[KeyedJaggedTensor] = []
@@ -105,7 +109,7 @@ class _StandIn(nn.Module):
 
     def __getattr__(self, name: str) -> object:
         """Answer the model's questions, such as `embedding_bag_configs`, as the collection does."""
-        return getattr(self.__dict__["collection"].module, name)
+        return getattr(self.__dict__["replaced"], name)
 
     def _random(self, name: str, *shape: int) -> torch.Tensor:
         key = len(self.inputs), name
@@ -113,7 +117,9 @@ class _StandIn(nn.Module):
             self.values[key] = torch.rand(shape, device=self.target, requires_grad=True)
         return self.values[key]
 
-    def forward(self, features: KeyedJaggedTensor) -> _Arriving:
+    def forward(
+        self, features: KeyedJaggedTensor
+    ) -> _Arriving | tuple[_Arriving, KeyedJaggedTensor]:
         self.inputs.append(features)
         configs = list(self.collection.configs)
         outputs = [
@@ -130,13 +136,20 @@ class _StandIn(nn.Module):
             output = {
                 key: JaggedTensor(
                     self._random(key, len(ids[name].values()), dim),
-                    weights=ids[name].values() if self.need_indices() else None,
+                    weights=ids[name].values() if self.collection.module.need_indices() else None,
                     lengths=ids[name].lengths(),
                 )
                 for key, name, dim in outputs
             }
         self.note("sent")
-        return _Arriving(output, lambda: self.note("used"))
+        arriving = _Arriving(output, lambda: self.note("used"))
+        return (arriving, _as_row_zero(features)) if self._remaps else arriving
+
+
+def _as_row_zero(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """Stand in for the ids that a collision map returns."""
+    rows = torch.zeros_like(features.values())
+    return KeyedJaggedTensor(features.keys(), rows, lengths=features.lengths())
 
 
 class DenseLayers:
@@ -148,20 +161,11 @@ class DenseLayers:
         self._stand_ins = [_StandIn(each, device) for each in found]
         attributes = (value for each in module.modules() for value in vars(each).values())
         copies = {id(value): value for value in attributes if isinstance(value, dist.ProcessGroup)}
-        copies |= {id(each.collection.module): each for each in self._stand_ins}
+        copies |= {id(each.replaced): each for each in self._stand_ins}
         self.module = copy.deepcopy(module, copies).train(train)
         materialize(self.module, device)
         self._args: tuple[object, ...] = ()
         self._kwargs: dict[str, object] = {}
-        # A collision map that has not trained sends most ids to one row, so the raw ids count.
-        self._raw_inputs: dict[str, list[KeyedJaggedTensor]] = {}
-        for each in found:
-            if each.kind.facts.remaps_ids:
-                seen = self._raw_inputs[each.name] = []
-                copies[id(each.outer)].register_forward_pre_hook(
-                    lambda _, args, kwargs, seen=seen: seen.append([*args, *kwargs.values()][0]),
-                    with_kwargs=True,
-                )
 
     def load(self, batch: object) -> list[Lookup]:
         """Take the batch that later steps run on, and return the ids that it brings to the tables.
@@ -185,14 +189,14 @@ class DenseLayers:
     def _lookups(self, stand_in: _StandIn) -> Iterator[Lookup]:
         collection = stand_in.collection
         tables = {t.name: t.features for t in self._tables if t.collection is collection}
-        for features in self._raw_inputs.get(collection.name, stand_in.inputs):
+        for features in stand_in.inputs:
             yield from HostIds(features).lookups(tables)
 
     def work(self, samples: int) -> dict[str, float | None]:
         """Return the fields of `Model` that need no clock, for a loaded batch of `samples`."""
         flops, overlap = self.count_flops()
         return {
-            "dense_parameters": dense_parameters(self.module),
+            "dense_parameters": sum(each.numel() for each in self.module.parameters()),
             "dense_flops": flops / samples or None,
             "dense_overlap": overlap,
             "dense_activation_bytes": -(-self.activation_bytes() // samples),
@@ -202,8 +206,8 @@ class DenseLayers:
         return (tensor for stand_in in self._stand_ins for tensor in stand_in.values.values())
 
     def _forward(self) -> object:
-        for inputs in (*self._raw_inputs.values(), *(each.inputs for each in self._stand_ins)):
-            inputs.clear()
+        for stand_in in self._stand_ins:
+            stand_in.inputs.clear()
         return self.module(*self._args, **self._kwargs)
 
     def step(self, after_forward: Callable[[], None] = lambda: None) -> None:
