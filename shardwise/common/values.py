@@ -51,7 +51,7 @@ def shown(value: object) -> str:
 
 def key(text: str) -> str:
     """Return a name in lower case with underscores, so that its spellings compare equal."""
-    return re.sub(r"[\s_-]+", "_", text.strip().lower())
+    return re.sub(r"[\s_-]+", "_", text.strip().strip("\ufeff\u200b").lower())
 
 
 def scalar(value: Any) -> Any:

@@ -3,13 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torchrec.distributed.planner import EmbeddingShardingPlanner, planners, proposers
-from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
+from torchrec.distributed.planner.types import PlannerError, PlannerErrorType, ShardingOption
+
+from shardwise.formats.torchrec_plans.objects import Sharder
 
 
 def stock_options(
-    arguments: Mapping[str, Any], module: Any, sharders: Sequence[Any], seconds: float
-) -> dict[tuple[str, str], Any]:
+    arguments: Mapping[str, Any],
+    module: torch.nn.Module,
+    sharders: Sequence[Sharder],
+    seconds: float,
+) -> dict[tuple[str, str], ShardingOption]:
     """Return the placed `ShardingOption` that TorchRec picks for each table, by path and name.
 
     TorchRec plans the whole model, so the tables that Shardwise takes from its plan leave room for
@@ -24,9 +30,9 @@ def stock_options(
     Raises:
         PlannerError: TorchRec found no plan.
     """
-    chosen: list[Any] = []
+    chosen: list[ShardingOption] = []
 
-    def keep(options: list[Any]) -> list[Any]:
+    def keep(options: list[ShardingOption]) -> list[ShardingOption]:
         chosen.extend(options)
         return options
 
@@ -46,7 +52,9 @@ def stock_options(
     return {(option.path, option.name): option for option in chosen}
 
 
-def loaded_options(loader: Any, context_hash: str, search_space: list[Any]) -> list[Any]:
+def loaded_options(
+    loader: Any, context_hash: str, search_space: list[ShardingOption]
+) -> list[ShardingOption]:
     """Return the placed options that a `PlanLoader` has stored, or none if it has no plan.
 
     Raises:

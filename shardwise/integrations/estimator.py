@@ -30,6 +30,7 @@ from shardwise.estimators import memory
 from shardwise.estimators.bulk import BulkCost, distinct_widths
 from shardwise.estimators.cost import Cost, traits
 from shardwise.formats.optimizer_marks import declare_optimizer_class
+from shardwise.formats.torchrec_plans.objects import Sharder
 from shardwise.integrations.private import sharder_argument
 from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
@@ -47,7 +48,7 @@ class Hints(NamedTuple):
     """What TorchRec's estimators read about a table, besides its shape."""
 
     constraints: ParameterConstraints
-    sharder: Any
+    sharder: Sharder
 
 
 def constraints_of(table: Table) -> ParameterConstraints:

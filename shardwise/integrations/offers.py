@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torchrec.distributed.planner import ParameterConstraints, enumerators
+from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.planner.utils import sharder_name
 
 from shardwise.formats.collections import read_collections
 from shardwise.formats.modules import ModuleTable, tables_of
+from shardwise.formats.torchrec_plans.objects import Sharder
 from shardwise.integrations.errors import NoOptionError
 from shardwise.integrations.private import enumerator_constraints
 
@@ -43,7 +45,7 @@ class Offer:
     described: bool
     pairs: frozenset[Pair]
     #: What a given enumerator listed for it.
-    options: tuple[Any, ...] = ()
+    options: tuple[ShardingOption, ...] = ()
     #: Whether only the column shards of `options` may be used, and no other widths.
     exact: bool = False
     #: None: the module is of no kind that Shardwise knows.
@@ -67,7 +69,7 @@ class Offer:
 
 def sharder_offers(
     module: torch.nn.Module,
-    sharders: Sequence[Any],
+    sharders: Sequence[Sharder],
     constraints: Mapping[str, ParameterConstraints],
     device_type: str,
 ) -> list[Offer]:
@@ -97,9 +99,9 @@ def sharder_offers(
 
 
 def enumerator_offers(
-    search_space: Sequence[Any],
+    search_space: Sequence[ShardingOption],
     enumerator: Any,
-    sharders: Sequence[Any],
+    sharders: Sequence[Sharder],
     constraints: Mapping[str, ParameterConstraints],
 ) -> list[Offer]:
     """Return what an enumerator's `ShardingOption`s allow.
@@ -109,7 +111,7 @@ def enumerator_offers(
     """
     by_type, exact = _by_type(sharders), type(enumerator) is not enumerators.EmbeddingEnumerator
     known = {**constraints, **enumerator_constraints(enumerator)}
-    by_table: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    by_table: dict[tuple[str, str], list[ShardingOption]] = defaultdict(list)
     for option in search_space:
         by_table[option.path, option.name].append(option)
     offers = []
@@ -138,12 +140,12 @@ def enumerator_offers(
     return _with_tables(offers)
 
 
-def pair_of(option: Any) -> Pair:
+def pair_of(option: ShardingOption) -> Pair:
     """Return a `ShardingOption`'s sharding type and compute kernel."""
     return option.sharding_type, option.compute_kernel
 
 
-def _by_type(sharders: Sequence[Any]) -> dict[str, Any]:
+def _by_type(sharders: Sequence[Sharder]) -> dict[str, Any]:
     return {sharder_name(sharder.module_type): sharder for sharder in sharders}
 
 
@@ -158,7 +160,7 @@ def _sharded_modules(
         yield from _sharded_modules(f"{path}.{name}" if path else name, child, by_type)
 
 
-def _pairs(sharder: Any, given: ParameterConstraints, device_type: str) -> Iterator[Pair]:
+def _pairs(sharder: Sharder, given: ParameterConstraints, device_type: str) -> Iterator[Pair]:
     guarded = {kernel.value for kernel in enumerators.GUARDED_COMPUTE_KERNELS}
     for sharding in sharder.sharding_types(device_type):
         for kernel in sharder.compute_kernels(sharding, device_type):

@@ -14,7 +14,18 @@ from torchrec.distributed.planner import ParameterConstraints, Topology, planner
 from torchrec.distributed.planner.constants import BATCH_SIZE
 from torchrec.distributed.planner.stats import EmbeddingStats
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
-from torchrec.distributed.planner.types import PlanDebugStats, PlannerError
+from torchrec.distributed.planner.types import (
+    Enumerator,
+    Partitioner,
+    PerfModel,
+    PlanDebugStats,
+    PlanLoader,
+    PlannerError,
+    Proposer,
+    ShardingOption,
+    Stats,
+    StorageReservation,
+)
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
@@ -22,7 +33,7 @@ from shardwise.common.errors import InputError, NoPlanError, ShardwiseError, Sha
 from shardwise.common.files import PathLike
 from shardwise.core.plan import Plan
 from shardwise.formats.device_file import load_device
-from shardwise.formats.torchrec_plans.objects import attach_job
+from shardwise.formats.torchrec_plans.objects import Sharder, attach_job
 from shardwise.formats.torchrec_plans.settings import SettingsSource, TorchRecSettings
 from shardwise.integrations import delegate, notes
 from shardwise.integrations.errors import NoOptionError, NoPlannerPlanError
@@ -36,6 +47,7 @@ from shardwise.integrations.topology import this_topology, without
 from shardwise.kernels.agreement import run_or_fail_on_all_ranks
 from shardwise.planner.budget import Budget
 from shardwise.planner.cost_models import check_cost_model
+from shardwise.planner.imported import PlanSource
 
 _log = logging.getLogger("shardwise")
 
@@ -44,7 +56,7 @@ class _Outcome(NamedTuple):
     """What a search, or a stored plan, came to."""
 
     #: A placed `ShardingOption` for each table.
-    options: list[Any]
+    options: list[ShardingOption]
     costed: list[Costed]
     left: dict[Offer, str]
     #: None: no table is Shardwise's to cost.
@@ -96,21 +108,21 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         self,
         topology: Topology | None = None,
         batch_size: int | None = None,
-        enumerator: Any = None,
-        storage_reservation: Any = None,
-        proposer: Any = None,
-        partitioner: Any = None,
-        performance_model: Any = None,
-        stats: Any = None,
+        enumerator: Enumerator | None = None,
+        storage_reservation: StorageReservation | None = None,
+        proposer: Proposer | list[Proposer] | None = None,
+        partitioner: Partitioner | None = None,
+        performance_model: PerfModel | None = None,
+        stats: Stats | list[Stats] | None = None,
         constraints: Mapping[str, ParameterConstraints] | None = None,
         debug: bool = True,
-        callbacks: Sequence[Callable[[list[Any]], list[Any]]] | None = None,
+        callbacks: Sequence[Callable[[list[ShardingOption]], list[ShardingOption]]] | None = None,
         timeout_seconds: float | None = None,
-        plan_loader: Any = None,
+        plan_loader: PlanLoader | None = None,
         *,
         cost_model: str = "shardwise",
         device: PathLike | None = None,
-        previous: Any = None,
+        previous: PlanSource | None = None,
         keep_state: bool = True,
         exact_optimizer: bool | None = None,
         pipeline: Literal["none", "sparse_dist", "prefetch"] | None = None,
@@ -163,10 +175,12 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             topology, cost_model, chosen_device, previous, keep_state, fields, job
         )
         #: The options that the last call chose.
-        self._chosen: list[Any] = []
+        self._chosen: list[ShardingOption] = []
         self.last_plan: Plan | None = None
 
-    def plan(self, module: torch.nn.Module, sharders: Sequence[Any] | None = None) -> Any:
+    def plan(
+        self, module: torch.nn.Module, sharders: Sequence[Sharder] | None = None
+    ) -> ShardingPlan:
         """Plan a module's tables on this process alone.
 
         Args:
@@ -208,9 +222,9 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
     def collective_plan(
         self,
         module: torch.nn.Module,
-        sharders: Sequence[Any] | None = None,
+        sharders: Sequence[Sharder] | None = None,
         pg: dist.ProcessGroup | None = None,
-    ) -> Any:
+    ) -> ShardingPlan:
         """Plan on a group's first rank. Every rank gets the plan and `last_plan`, or the error.
 
         Args:
@@ -239,11 +253,11 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         found, self.last_plan = both
         return found
 
-    def get_selected_options(self) -> list[Any]:
+    def get_selected_options(self) -> list[ShardingOption]:
         """Return the `ShardingOption`s of the last plan made here, with TorchRec's estimates."""
         return self._estimate(self._chosen)
 
-    def _choose(self, module: torch.nn.Module, sharders: list[Any]) -> _Outcome:
+    def _choose(self, module: torch.nn.Module, sharders: list[Sharder]) -> _Outcome:
         """Load a stored plan, or search for the tables that have costs and leave the others."""
         given, budget = self._arguments, Budget(self._limit_s, _log.debug)
         topology, batch_size = given["topology"], given["batch_size"] or BATCH_SIZE
@@ -262,7 +276,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         settings = replace(self._settings, model_fields={**self._settings.model_fields, **fields})
         costed, left = read_tables(offers, topology, batch_size)
 
-        def search_beside(taken: list[Any]) -> Search | None:
+        def search_beside(taken: list[ShardingOption]) -> Search | None:
             free = without(reserved, taken)
             return Search(costed, list(left), free, settings, budget) if costed else None
 
@@ -273,7 +287,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
                 return _Outcome(stored, costed, {}, search_beside([]))
 
         @functools.cache
-        def stock() -> dict[tuple[str, str], Any]:
+        def stock() -> dict[tuple[str, str], ShardingOption]:
             return delegate.stock_options(given, module, sharders, budget.seconds_left / 2)
 
         while True:
@@ -292,7 +306,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             else:
                 return _Outcome(options_of(plan, costed) + taken, costed, left, search, plan)
 
-    def _offers(self, module: torch.nn.Module, sharders: list[Any]) -> list[Offer]:
+    def _offers(self, module: torch.nn.Module, sharders: list[Sharder]) -> list[Offer]:
         given = self._arguments
         constraints = given["constraints"] or {}
         if isinstance(given["enumerator"], LazyEnumerator):
@@ -314,8 +328,8 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
         return offers
 
     def _finish(
-        self, outcome: _Outcome, sharders: list[Any], started: float
-    ) -> tuple[Any, Plan | None]:
+        self, outcome: _Outcome, sharders: list[Sharder], started: float
+    ) -> tuple[ShardingPlan, Plan | None]:
         """Run the callbacks and the statistics. Return TorchRec's plan, and Shardwise's of it."""
         given, options, plan = self._arguments, outcome.options, outcome.plan
         # TorchRec's estimates take long on many ranks, so its table is made only if it is logged.
@@ -349,7 +363,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             )
         return sharding_plan, plan
 
-    def _estimate(self, options: list[Any]) -> list[Any]:
+    def _estimate(self, options: list[ShardingOption]) -> list[ShardingOption]:
         """Fill in TorchRec's estimates for the options that lack them, and return all."""
         enumerator = self._arguments["enumerator"]
         if bare := [o for o in options if any(shard.storage is None for shard in o.shards)]:
@@ -360,7 +374,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
 
 
 def _need_other_kernels(
-    costed: Sequence[Costed], stock: Callable[[], Mapping[tuple[str, str], Any]]
+    costed: Sequence[Costed], stock: Callable[[], Mapping[tuple[str, str], ShardingOption]]
 ) -> dict[Offer, str]:
     """Return the tables that TorchRec makes fit with a kernel that Shardwise cannot cost."""
     if not (spare := [each for each in costed if each.offer.pairs - each.pairs]):
@@ -376,11 +390,11 @@ def _need_other_kernels(
     }
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: Stats | list[Stats]) -> list[Stats]:
     return value if isinstance(value, list) else [value]
 
 
-def _default_reservation() -> Any:
+def _default_reservation() -> StorageReservation:
     """Return TorchRec's own default, without its warning about a choice the user did not make."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return HeuristicalStorageReservation(percentage=0.15)

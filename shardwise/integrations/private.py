@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrec.distributed.planner import utils
+from torchrec.distributed.planner.types import ShardingOption
+
+from shardwise.formats.torchrec_plans.objects import Sharder
 
 _PIPELINES = {"train_sparse_dist": "sparse_dist", "train_prefetch_sparse_dist": "prefetch"}
 
@@ -26,12 +29,12 @@ def enumerator_pipeline(enumerator: Any) -> str | None:
     return None
 
 
-def set_best_plan(planner: Any, options: list[Any]) -> None:
+def set_best_plan(planner: Any, options: list[ShardingOption]) -> None:
     """Leave the chosen options where TorchRec's planner leaves them, and its tools read them."""
     planner._best_plan = options
 
 
-def sharder_argument(estimator: Any, sharder: Any) -> tuple[str, Any]:
+def sharder_argument(estimator: Any, sharder: Sharder) -> tuple[str, Any]:
     """Return the keyword under which an estimator takes sharders, and `sharder` in that form.
 
     Up to TorchRec 1.6 it takes the sharders themselves, and from 1.7 a snapshot of each.

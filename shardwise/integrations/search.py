@@ -127,7 +127,7 @@ class Search:
         """Return the tables' placements in TorchRec's plan, or None if one cannot be described."""
         try:
             found = from_data(sharding_plan, "the plan")
-            return found and exact_placements(found, self.model, self.cluster)
+            return exact_placements(found, self.model, self.cluster) if found else None
         except InputError:
             return None
 

@@ -4,11 +4,11 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch.distributed as dist
 from torchrec.distributed import comm
 from torchrec.distributed.planner import Topology
+from torchrec.distributed.planner.types import ShardingOption
 
 from shardwise.common.errors import InputError
 from shardwise.devices.cluster import Cluster, RankGroup
@@ -86,7 +86,7 @@ def _device_of(topology: Topology, kind: DeviceKind) -> Device:
     )
 
 
-def without(topology: Topology, options: Iterable[Any]) -> Topology:
+def without(topology: Topology, options: Iterable[ShardingOption]) -> Topology:
     """Return a copy of a topology, less the memory that some placed `ShardingOption`s take."""
     rest = copy.deepcopy(topology)
     for option in options:

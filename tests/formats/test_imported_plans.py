@@ -328,6 +328,7 @@ def test_what_is_lost_or_unknown_is_said():
         ("\n".join(lines[len(before_rows) :]), "cut short at their start"),
         ("\n".join(lines[:8]), "no Parameter Info"),
         (str(theirs).rsplit("\n", 1)[0], "lists 0 of the 1 shards"),
+        (saved_by_torcheasyrec(theirs)[:-1] + ",}", "line 1: this is not valid JSON"),
         ("loss 0.3\nloss 0.2\n", "holds neither"),
         (saved_by_torcheasyrec(theirs).replace('"row_wise",', '"rowise",', 1), "Did you mean"),
         (saved_by_torcheasyrec(theirs).replace("[0, 1, 2, 3]", "[0, 1, 3, 2]"), "in order"),

@@ -192,3 +192,15 @@ def test_an_open_quote_in_a_model_is_refused(rest, tmp_path):
 def test_a_quoted_cell_may_hold_line_breaks(tmp_path):
     (tmp_path / "m.csv").write_text('name,rows,dim,notes\na,10,4,"one, two,\nand, or"\nb,20,4,\n')
     assert len(sw.load_model("m.csv", batch_size=1).tables) == 2
+
+
+def test_arrays_as_numpy_saves_them_unnamed_or_compressed(tmp_path):
+    ids = np.array([[1, 2], [1, 3], [1, 4], [5, 6]])
+    model = sw.Model(tables=[sw.Table(name=n, rows=9, dim=4) for n in "ab"], batch_size=2)
+    np.save(tmp_path / "s.npy", ids)
+    (tmp_path / "s.npy.gz").write_bytes(gzip.compress((tmp_path / "s.npy").read_bytes()))
+    np.savez(tmp_path / "one.npz", ids)
+    np.savez(tmp_path / "two.npz", *ids.T)
+    expected = sw.profile(model, pd.DataFrame(ids, columns=["\ufeffa", "b"]))
+    for name in ("s.npy", "s.npy.gz", "one.npz", "two.npz"):
+        assert sw.profile(model, tmp_path / name, columns=["a", "b"]) == expected

@@ -1,7 +1,7 @@
 """Samples from NumPy's files, as TorchRec's and DLRM's preprocessing of Criteo writes them.
 
 A `.npy` file has a column for each feature. A `.npz` file has an array for each feature, with a
-column for each id of a bag, or else DLRM's one array `X_cat`.
+column for each id of a bag, or else one such array: DLRM's `X_cat`, or an unnamed one.
 """
 
 import contextlib
@@ -76,12 +76,15 @@ def read_npz(path: Path, request: Request) -> Iterator[Batch]:
                 f"{path} is a ZIP archive, a workbook or a torch file. Unpack it, or save its "
                 "samples as CSV or Parquet."
             )
-        if "X_cat" in members:
-            yield from read_npy(opened.enter_context(archive.open("X_cat.npy")), str(path), request)
+        if "X_cat" in members or members == ["arr_0"]:
+            file = opened.enter_context(
+                archive.open("X_cat.npy" if "X_cat" in members else "arr_0.npy")
+            )
+            yield from read_npy(file, str(path), request)
             return
         names: Sequence[str] = members
-        if numbered := all(member.isdecimal() for member in members):
-            members.sort(key=int)
+        if numbered := all(member.removeprefix("arr_").isdecimal() for member in members):
+            members.sort(key=lambda member: int(member.removeprefix("arr_")))
             names = _names(len(members), str(path), request)
         arrays = {}
         for name in request.chosen(names, str(path)):

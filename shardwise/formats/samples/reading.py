@@ -108,9 +108,12 @@ def _unlike(folder: Path, files: list[Path]) -> InputError:
 
 def _read_file(path: Path, request: Request) -> Iterator[Batch]:
     try:
-        with path.open("rb", buffering=MIB) as stream:
-            assert isinstance(stream, io.BufferedReader)
+        with path.open("rb", buffering=MIB) as file:
+            assert isinstance(file, io.BufferedReader)
+            stream = decompressed(file)
             magic = stream.peek(8)[:8]
+            if stream is not file and magic.startswith((b"PAR1", b"PK\x03\x04")):
+                raise InputError(f"{path} is a compressed Parquet or ZIP file. Decompress it.")
             if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
                 yield from read_parquet(path, request)
             elif magic.startswith(b"\x93NUMPY"):
@@ -118,7 +121,7 @@ def _read_file(path: Path, request: Request) -> Iterator[Batch]:
             elif magic.startswith(b"PK\x03\x04"):
                 yield from read_npz(path, request)
             else:
-                yield from read_text_file(decompressed(stream), str(path), request)
+                yield from read_text_file(stream, str(path), request)
     except (OSError, zipfile.BadZipFile, *DAMAGE) as error:
         raise unreadable(path, error) from None
     except UnicodeError as error:

@@ -5,7 +5,7 @@ This is the one module of the package that imports torch.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch.nn import Module
@@ -36,7 +36,7 @@ from shardwise.formats.torchrec_plans.records import TorchRecPlan
 from shardwise.formats.torchrec_plans.settings import deduplicated
 from shardwise.formats.torchrec_plans.structured import from_data
 
-Sharder = ModuleSharder[Any]
+Sharder: TypeAlias = ModuleSharder[Any]
 
 #: The attribute of a `ShardingPlan` that holds the model and cluster it was made for. It is JSON,
 #: so that a pickled plan still loads without Shardwise.
@@ -140,8 +140,9 @@ def read_job(
         table.name: (table, by_type.get(type(table.collection.outer)))
         for table in find_tables(module)
     }
+    notes: tuple[str, ...] = ()
     if made_for:
-        model, notes = Model.parse(made_for["model"]), ()
+        model = Model.parse(made_for["model"])
     else:
         model = Model.from_module(module, BATCH_SIZE)
         notes = (f"The estimates assume a batch size of {BATCH_SIZE}, and the device's model.",)
@@ -168,7 +169,7 @@ def _table(found: ModuleTable, sharder: Sharder | None, planned: Table | None) -
     facts = found.facts() | named_optimizer(found, fused_params)
     if fraction := fused_params.get("cache_load_factor"):
         facts["cache_fraction"] = fraction
-    return planned.replace(**facts) if planned else Table(**facts)
+    return planned.replace(**facts) if planned else Table.parse(facts)
 
 
 def _cluster(

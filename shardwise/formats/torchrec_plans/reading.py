@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.common.errors import InputError
-from shardwise.formats import plan_file
+from shardwise.formats import documents, plan_file
 from shardwise.formats.text import read_text
 from shardwise.formats.torchrec_plans.printed import read_printed
 from shardwise.formats.torchrec_plans.records import TorchRecPlan, TorchRecTable
@@ -39,7 +39,8 @@ def from_text(text: str, source: str) -> TorchRecPlan | None:
     Raises:
         InputError: The text holds one, but it is damaged or lists no tables.
     """
-    if text.lstrip().startswith("{") and '"compute_kernel"' in text:
+    as_json = '"compute_kernel"' in text and text.lstrip().startswith(("{", "//", "```"))
+    if as_json:
         with contextlib.suppress(json.JSONDecodeError, RecursionError):
             return from_data(json.loads(text), source)
     text = _COLOURS.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
@@ -52,6 +53,8 @@ def from_text(text: str, source: str) -> TorchRecPlan | None:
             f"{source}: TorchRec's statistics list no tables: they have no Parameter Info. Give "
             "the whole log, of a planner that was made with debug=True, as it is by default."
         )
+    if as_json and not (logged or printed):
+        documents.parse_json(text, source)  # Says where it is not valid.
     return logged or printed
 
 

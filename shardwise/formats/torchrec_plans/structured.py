@@ -21,7 +21,7 @@ class _Shard(Record):
 
 class _ParameterSharding(Record):
     sharding_type: Sharding
-    compute_kernel: str
+    compute_kernel: str = Field(min_length=1)
     ranks: tuple[NonNegativeInt, ...] = ()
     shards: tuple[_Shard, ...] = ()
     load_factor: float | None = Field(default=None, ge=0, le=1)
