@@ -93,6 +93,12 @@ def cluster_of(
         assumed.append(f"no host size, so {cluster.ranks_per_host} is assumed (--ranks-per-host)")
     if assumed:
         warn(f"{found.source} gives {', and '.join(assumed)}.")
+    memory_bytes = cluster.capacity_bytes[0] / (1 - cluster.reserve)
+    if "memory" not in settings and memory_bytes < 0.9 * (found.memory_bytes or 0):
+        warn(
+            f"{found.source} was planned for {format_bytes(found.memory_bytes or 0)} a rank, but "
+            f"{cluster.devices[0].name} has {format_bytes(memory_bytes)} (--device, --memory)."
+        )
     if "reserve" in settings or model.dense_parameters or not found.memory_bytes:
         return cluster
     dense = found.dense_bytes * (1 - cluster.reserve) / cluster.capacity_bytes[0]
