@@ -101,7 +101,9 @@ class Buffers:
         copies = 1 + self._ahead
         if layout.cache_fraction and self._model.pipeline == "prefetch":
             copies += _PREFETCH_ID_COPIES
-        held = self._held * (outputs + ids + offsets)
+        # The step joins the gradients of several passes in one more copy of them all.
+        held = (2 * self._held + (self._held > 0)) * (outputs + ids + offsets)
+        held = held + self._held * scratch
         return _HEADROOM * (peak + offsets + ids * copies + held)
 
     def _output_bytes(self, table: Table) -> float:

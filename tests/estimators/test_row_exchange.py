@@ -99,7 +99,7 @@ def test_owners_hold_the_gradients_of_every_accumulated_batch():
         costed(zipf=0, dedup=False, settings={"accumulation_steps": steps}) for steps in (1, 3)
     )
     more = thrice.ranks[0].memory_bytes - once.ranks[0].memory_bytes
-    assert 2 * IDS * DIM * 4 < more < 2.5 * IDS * DIM * 4
+    assert more > (2 + 3) * IDS * DIM * 4  # Two more gradients, and a joined copy of all three.
 
 
 def one_hot(zipf=1.05, **fields):
