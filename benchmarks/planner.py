@@ -44,19 +44,24 @@ class Case(NamedTuple):
     world_size: int
     batch_size: int | None = None
     optimizer: str | None = None
+    #: Whether to drop the file's skew. Uniform ids are all that TorchRec's estimators know.
+    uniform: bool = False
 
-    def model(self, uniform=False):
+    def model(self):
         if self.source.startswith("random-"):
             return random_model(int(self.source.removeprefix("random-")))
         model = sw.load_model(self.source, batch_size=self.batch_size, optimizer=self.optimizer)
-        skew = dict.fromkeys(("zipf", "frequency", "distinct", "row_load", "hashed") * uniform)
+        skew = dict.fromkeys(("zipf", "frequency", "distinct", "row_load", "hashed") * self.uniform)
         return model.replace(tables=[table.replace(**skew) for table in model.tables])
 
     def cluster(self, **options):
         return sw.Cluster.of(self.device, self.world_size, **options)
 
     def __str__(self):
-        return f"{Path(self.source).stem}, {self.world_size} x {self.device}"
+        return (
+            f"{Path(self.source).stem}, {self.world_size} x {self.device}"
+            + ", uniform" * self.uniform
+        )
 
 
 BUNDLED = [
@@ -74,7 +79,6 @@ BUNDLED = [
     Case("hugectr-t180", "h100", 16),
     Case("hugectr-t510", "h100", 16),
 ]
-#: Planned with uniform ids, which is all that TorchRec's estimators know.
 UNIFORM = [
     Case("mlperf-dlrm", "a100-40", 8, 8192, "adagrad"),
     Case("mlperf-dlrm", "h100", 64, 2112, "adagrad"),
@@ -87,6 +91,7 @@ UNIFORM = [
     Case("hugectr-t510", "h100", 16, 2048, "sgd"),
     Case("nvidia-large", "a100-80", 32, 2048, "adagrad"),
 ]
+UNIFORM = [case._replace(uniform=True) for case in UNIFORM]
 LARGE = [
     Case("mlperf-dlrm", "h100", 128),
     Case("hugectr-t180", "h100", 128),
@@ -215,7 +220,7 @@ def strategies(cases, limit_s):
 def torchrec(cases, limit_s):
     header("our ms", "gap", "seconds", "TorchRec's ms", "its seconds")
     for case in cases:
-        model = case.model(uniform=True)
+        model = case.model()
         cluster = case.cluster(host_memory=HOST_BYTES * case.cluster().ranks_per_host)
         ours, seconds = timed(sw.plan, model, cluster, cost_model="torchrec")
         theirs = "not run", ""
@@ -229,7 +234,7 @@ def replan(cases, _):
     """A random tenth of the tables get three times the ids."""
     header("seed", "stale ms", "fresh ms", "replan ms", "of the gain", "of the bytes", "seconds")
     for case in cases:
-        old = sw.plan(case.model(uniform=True), case.cluster())
+        old = sw.plan(case.model(), case.cluster())
         for seed in range(5):
             tables = old.model.tables
             hot = random.Random(seed).sample(list(old.by_name), -(-len(tables) // 10))
@@ -246,7 +251,7 @@ def replan(cases, _):
 
 
 PARTS = {
-    "gaps": (gaps, BUNDLED + LARGE),
+    "gaps": (gaps, BUNDLED + UNIFORM + LARGE),
     "strategies": (strategies, BUNDLED),
     "torchrec": (torchrec, UNIFORM),
     "replan": (replan, [case for case in UNIFORM if case.source == "hugectr-t180"]),

@@ -51,8 +51,10 @@ class Effort:
     #: The shares for one dive of the tree, and for a search under narrower terms.
     dive_share: float = 0.05
     brief_share: float = 0.15
-    #: A search that only tells what other options would change goes on past this times its bound.
+    #: A brief search without dedup is trusted up to this times its bound. Beyond that it becomes a
+    #: full one, or with more than `aside_items` items gives no figure.
     aside_gap: float = 1.2
+    aside_items: int = 300
     #: The search stops this close to its bound, which is far within the estimates' own error.
     target_gap: float = 0.005
     #: A plan this close to its bound is called optimal.

@@ -136,7 +136,7 @@ def best_plan(job: Job) -> Plan:
     assert result.state
     plan = job.checked(result.state, "ilp")
     assert not overflow(plan), "the solver's plan overflows"
-    bound_ms = min(result.bound_ms, plan.step_ms)
+    bound_ms = float(min(result.bound_ms, plan.step_ms))
     plan = replace(plan, bound_ms=bound_ms, stop_reason=result.stop_reason)
     plan = replace(plan, notes=(*plan.notes, *_cache_notes(plan)))
     return _with_asides(job, plan, result.state) if job.tidy and job.asides else plan
@@ -158,7 +158,7 @@ def _with_asides(job: Job, plan: Plan, state: State) -> Plan:
             plan = replace(plan, notes=(*plan.notes, note))
     if any(placement.dedup for placement in plan.tables):
         job.budget.tell("looking for a plan without dedup")
-        found = search_with(usable & ~options.dedups, state, job.budget, np.inf)
+        found = search_with(usable & ~options.dedups, state, job.budget, close=True)
         plan = replace(plan, without_dedup_ms=found.step_ms if found else None)
     return plan
 

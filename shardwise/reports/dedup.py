@@ -64,6 +64,8 @@ def plan_facts(plan: Plan) -> list[tuple[str, str]]:
             f"Without it, the best plan found takes an estimated {figure(plan.without_dedup_ms)} "
             f"ms, against {figure(plan.step_ms)} ms."
         )
+    elif count:
+        used.append("`shardwise compare` gives the best plan without it.")
     return [("Dedup", " ".join(used + hint))] if count or hint else []
 
 

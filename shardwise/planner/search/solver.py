@@ -95,11 +95,20 @@ def solve(
 
 
 @one_thread()
-def search_with(usable: Mask, start: State, budget: Budget, worth_ms: float) -> State | None:
+def search_with(
+    usable: Mask, start: State, budget: Budget, worth_ms: float = np.inf, close: bool = False
+) -> State | None:
     """Search briefly among other options than those of `start`, to tell what they would change.
 
+    Args:
+        usable: The options to choose from.
+        start: The plan to start from.
+        budget: Only its clock is read.
+        worth_ms: Slower plans are of no interest.
+        close: Whether the plan must be near its bound, or else come from a full search.
+
     Returns:
-        The best plan found that fits, if it takes less than `worth_ms`.
+        The best plan found, if it fits and meets those terms.
     """
     if not budget.seconds_left:
         return None
@@ -108,7 +117,11 @@ def search_with(usable: Mask, start: State, budget: Budget, worth_ms: float) -> 
     if search.tree.bound_ms >= worth_ms:
         return None
     search.run_briefly(start)
-    if search.best.overflow_bytes or search.best.step_ms > EFFORT.aside_gap * search.bound_ms:
+    if close and (
+        search.best.overflow_bytes or search.best.step_ms > EFFORT.aside_gap * search.bound_ms
+    ):
+        if len(start.option) > EFFORT.aside_items:
+            return None
         search.run()
     fits = not (search.best.overflow_bytes or search.budget.cut_short)
     return search.best if fits and search.best.step_ms < worth_ms else None
@@ -158,6 +171,8 @@ def _plainest(search: "_Search", given_up: float) -> State:
         tighter = replace(problem, capacity=capacity, usable=usable)
         if again := narrowed(tighter, (best.step_ms + limit_ms) / 2, limit_ms):
             again.run_briefly(best)
+            if limit_ms < again.best.step_ms <= limit_ms * (1 + given_up):  # A near miss.
+                again.run_briefly(again.best)
             if not again.best.overflow_bytes and again.best.step_ms <= limit_ms:
                 even = again.plainer(again.best, limit_ms)
                 if even.oddity < best.oddity + PLAINNESS.uneven_memory:
