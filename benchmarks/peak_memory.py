@@ -107,7 +107,7 @@ def _training_step(plan: sw.Plan) -> Callable[[], object]:
         stock = DistributedModelParallel(tables, device=cpu, plan=to_torchrec(plan, tables, "cpu"))
         return EmbeddingStep(stock, model).time_ms
     if model.name != "dlrm":
-        return EmbeddingStep(sw.shard(Tables(model), plan), model).time_ms
+        return EmbeddingStep(sw.shard(Tables(model), plan, lr=0.01), model).time_ms
     sharded = sw.shard(whole_step.build(DLRM, model), plan)
     optimizer, rng = sw.optimizer(sharded, torch.optim.Adam, lr=1e-3), np.random.default_rng(0)
     batches = (whole_step.draw(model, rng) for _ in itertools.count())

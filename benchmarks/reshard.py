@@ -114,7 +114,7 @@ def measured(move, old, new):
 
 
 def running(plan):
-    sharded = sw.shard(Tables(plan.model), plan)
+    sharded = sw.shard(Tables(plan.model), plan, lr=0.01)
     EmbeddingStep(sharded, plan.model).time_ms()
     return sharded
 

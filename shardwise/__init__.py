@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from shardwise.reports.scaling import size as size
     from shardwise.training.optim.clip import clip_grad_norm_ as clip_grad_norm_
     from shardwise.training.optim.optimizer import optimizer as optimizer
+    from shardwise.training.pipeline import TrainPipeline as TrainPipeline
     from shardwise.training.shard import shard as shard
     from shardwise.training.state.checkpoint import load_checkpoint as load_checkpoint
     from shardwise.training.state.checkpoint import save_checkpoint as save_checkpoint
@@ -52,6 +53,7 @@ _EXPORTS = {
     "ShardwiseError": "common.errors",
     "ShardwiseWarning": "common.errors",
     "Table": "core.table",
+    "TrainPipeline": "training.pipeline",
     "auto_plan": "job.auto_plan",
     "calibrate": "measure.calibration",
     "clip_grad_norm_": "training.optim.clip",

@@ -6,7 +6,7 @@ import pytest
 
 #: These start ranks, TorchRec's planner or a browser, or solve many problems.
 SLOW = (
-    *("integrations", "kernels", "measure", "simulated_gpu", "runtime", "training"),
+    *("integrations", "kernels", "measure", "simulated_gpu", "training"),
     *("reports/test_benchmark.py", "reports/test_browser.py", "test_docs.py"),
     *("estimators/test_memory.py", "planner/test_brute_force.py", "planner/test_claims.py"),
     *("planner/test_replan.py", "planner/test_imported.py"),

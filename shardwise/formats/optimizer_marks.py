@@ -27,11 +27,3 @@ def declared_optimizers(parameter: Any) -> list[tuple[type, dict[str, Any]]]:
 def declare_optimizer_class(parameter: Any, optimizer_class: type) -> None:
     """Name a table's optimizer to TorchRec's estimators, without making one."""
     parameter._optimizer_classes = [optimizer_class]
-
-
-def set_fused_params(parameter: Any, fused_params: dict[str, Any], kernel_key: object) -> None:
-    """Give one table its own keywords for FBGEMM's kernel, where a sharder gives all the same.
-
-    Tables share a kernel only if their keywords and their `kernel_key` are equal.
-    """
-    parameter._optimizer_kwargs = [fused_params | {"_batch_key": kernel_key}]

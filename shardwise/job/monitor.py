@@ -23,7 +23,7 @@ from shardwise.measure.machine import memory_in_use
 from shardwise.measure.timing import Instant, max_over_ranks
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, merged_traffic
 from shardwise.reports.drift import Drift
-from shardwise.training.shard import ShardedModel
+from shardwise.training.model import ShardedModel
 
 #: How many of the latest sampled steps show the traffic, and how many of the latest steps the time.
 _SAMPLES, _TIMED_STEPS = 8, 32

@@ -1,37 +1,24 @@
 """A batch as a sharded collection needs it, and the outputs back in the batch's own shape.
 
-Behind this point every batch has the same keys in the same order, equally many bags for each key
-and at least one, and no id outside its table. No exchange or kernel needs a case for anything else.
+Behind this point a batch has the features that the collection's parts take, in their order and in
+memory of its own, with equally many bags for each and at least one.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from shardwise.common.errors import InputError, some
 from shardwise.kernels.config import CollectionConfig
-from shardwise.kernels.id_bounds import IdBounds, strictest_mode
-from shardwise.kernels.ordering import Output
-from shardwise.runtime.private.collections import with_weights
+from shardwise.kernels.part import Output
+from shardwise.kernels.updating import UpdateRule
 
-
-def features_kept_apart(configs: Sequence[Any]) -> set[str]:
-    """Return the features that are read by tables of different heights.
-
-    An id may be in range for only some of those, so each gets a copy under its output's key.
-    """
-    heights = defaultdict(set)
-    for config in configs:
-        for feature in config.feature_names:
-            heights[feature].add(config.num_embeddings)
-    return {feature for feature, found in heights.items() if len(found) > 1}
+#: What a pooled or a sequence collection returns.
+Result = KeyedTensor | dict[str, JaggedTensor]
 
 
 @dataclass(frozen=True)
@@ -42,7 +29,7 @@ class Padding:
     bags: dict[str, int]
     inverse: dict[str, torch.Tensor] | None
 
-    def undo(self, result: Any, outputs: Sequence[Output]) -> Any:
+    def undo(self, result: Result, outputs: Sequence[Output]) -> Result:
         """Return a collection's `result` as the unsharded collection gives it for that batch."""
         if not isinstance(result, KeyedTensor):
             return {
@@ -64,57 +51,54 @@ class Padding:
 class BatchPreparer:
     """Checks and reshapes the batches of one collection."""
 
-    def __init__(
-        self, config: CollectionConfig, outputs: Sequence[Output], group: dist.ProcessGroup
-    ) -> None:
-        self._config, self._group = config, group
-        self._features = list(dict.fromkeys(output.feature for output in outputs))
-        tables = [table.config for table in config.tables.values()]
-        heights = [table.num_embeddings for table in tables for _ in table.feature_names]
-        if config.kind.facts.remaps_ids:  # A raw id may be any number.
-            heights = [0] * len(heights)
-        apart = features_kept_apart(tables)
-        #: The keys that the batch gains, each with the feature that it is a copy of.
-        self._copies = {each.key: each.feature for each in outputs if each.feature in apart}
-        self._rows = {
-            output.key if output.feature in apart else output.feature: rows
-            for output, rows in zip(outputs, heights, strict=True)
-        }
-        #: TorchRec takes every batch's keys to be those of the first one.
+    def __init__(self, config: CollectionConfig[UpdateRule], features: Sequence[str]) -> None:
+        """`features` are those that the parts take. One may come several times."""
+        self._config, self._features = config, features
+        #: The latest batch's keys, and where the features are among them.
         self._keys: list[str] | None = None
-        self._bounds: IdBounds | None = None
+        self._order: tuple[list[int], torch.Tensor] | None = None
 
-    def prepare(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Padding | None]:
-        """Return the batch to hand to TorchRec, and what it takes to undo any padding.
+    def padded(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Padding | None]:
+        """Return the batch with equally many bags for each key, and what it takes to undo that.
 
         Raises:
             InputError: If the batch does not suit the collection.
         """
         features = self._with_right_weights(maybe_td_to_kjt(features, None))
-        keys = features.keys()
-        if keys != self._keys and (missing := sorted(set(self._features) - set(keys))):
-            raise InputError(f"the batch lacks the features {some(map(repr, missing))}.")
-        padding = self._padding(features)
-        if padding:
-            features = _padded(features)
-        if self._keys is None or self._bounds is None:
-            self._keys = list(keys)
-            names = [*keys, *self._copies]
-            mode = strictest_mode(table.bounds_check_mode for table in self._config.tables.values())
-            self._bounds = IdBounds(names, [self._rows.get(n, 0) for n in names], mode, self._group)
-        if keys != self._keys or self._copies:
-            # A key that this collection does not read may be gone. Any other can stand in for it.
+        if (keys := features.keys()) != self._keys:
             places = {key: place for place, key in enumerate(keys)}
-            order = [places.get(key, 0) for key in (*self._keys, *self._copies.values())]
-            features = _rebuilt(features.permute(order), keys=[*self._keys, *self._copies])
-        ids = self._bounds.checked(features)
-        if ids is not features.values() or ids.is_inference():
-            features = _rebuilt(features, ids=ids)
+            if missing := sorted(set(self._features) - places.keys()):
+                raise InputError(f"the batch lacks the features {some(map(repr, missing))}.")
+            order = [places[feature] for feature in self._features]
+            self._keys, self._order = list(keys), None
+            if order != list(range(len(keys))):
+                self._order = order, torch.tensor(order, dtype=torch.int32).to(features.device())
+        if padding := self._padding(features):
+            features = _padded(features)
+        ids, count = features.values(), features.offset_per_key()[-1]
+        if len(ids) < count or ids.is_floating_point():
+            raise InputError(
+                f"the batch's lengths add up to {count:,} ids, but it has {len(ids):,} values of "
+                f"{ids.dtype}. Give an integer for each."
+            )
+        if ids.dtype not in (torch.int32, torch.int64):
+            features = rebuilt(features, ids.long())
         return features, padding
+
+    def in_order(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        """Return a copy of what `padded` last returned, with the parts' features."""
+        if self._order:
+            return features.permute(*self._order)
+        count, weights = features.offset_per_key()[-1], features.weights_or_none()
+        lengths = features.lengths()
+        if weights is not None:
+            features = with_weights(features, weights[:count].clone())
+        own_lengths = lengths.clone() if lengths.is_inference() else lengths
+        return rebuilt(features, features.values()[:count].clone(), own_lengths)
 
     def _with_right_weights(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         weights = features.weights_or_none()
-        if not self._config.options.get("is_weighted"):
+        if not self._config.weighted:
             return features if weights is None else with_weights(features, None)
         if weights is None:
             raise InputError("the collection is weighted, but the batch carries no weights.")
@@ -158,19 +142,33 @@ def _padded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     )
 
 
-def _rebuilt(
-    features: KeyedJaggedTensor, keys: list[str] | None = None, ids: torch.Tensor | None = None
+def rebuilt(
+    features: KeyedJaggedTensor, ids: torch.Tensor, lengths: torch.Tensor | None = None
 ) -> KeyedJaggedTensor:
-    """Return the batch with other keys or ids. Tensors from inference mode become ordinary ones."""
-    tensors = (
-        features.values() if ids is None else ids,
-        features.weights_or_none(),
-        features.lengths(),
-    )
+    """Return the same bags with their ids, and perhaps their lengths, in other tensors."""
     return KeyedJaggedTensor(
-        keys or features.keys(),
-        *(each.clone() if each is not None and each.is_inference() else each for each in tensors),
+        features.keys(),
+        ids,
+        features.weights_or_none(),
+        features.lengths() if lengths is None else lengths,
         stride=features.stride(),
         length_per_key=features.length_per_key(),
         offset_per_key=features.offset_per_key(),
+    )
+
+
+def with_weights(features: KeyedJaggedTensor, weights: torch.Tensor | None) -> KeyedJaggedTensor:
+    """Return `features` with other weights, or none."""
+    by_key = features.variable_stride_per_key()
+    return KeyedJaggedTensor(
+        features.keys(),
+        features.values(),
+        weights,
+        features.lengths(),
+        features.offsets_or_none(),
+        stride=None if by_key else features.stride(),
+        stride_per_key_per_rank=features.stride_per_key_per_rank() if by_key else None,
+        length_per_key=features.length_per_key_or_none(),
+        offset_per_key=features.offset_per_key_or_none(),
+        inverse_indices=features.inverse_indices_or_none(),
     )

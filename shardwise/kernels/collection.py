@@ -1,370 +1,327 @@
-"""Subclasses of TorchRec's sharded collections that compute what the unsharded ones do."""
+"""A sharded collection: it sends each table's ids to its part, and joins the parts' outputs."""
 
-import weakref
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingCollection,
     JaggedTensor,
     KeyedJaggedTensor,
     KeyedTensor,
 )
-from torchrec.distributed.embedding import ShardedEmbeddingCollection
-from torchrec.distributed.embeddingbag import (
-    ShardedEmbeddingBagCollection,
-)
+from torchrec.distributed.embedding_sharding import EmbeddingShardingContext, KJTListSplitsAwaitable
+from torchrec.distributed.embedding_types import KJTList
+from torchrec.distributed.types import Awaitable
 
 from shardwise.common.errors import InputError
-from shardwise.core.layout import Placement, Sharding
-from shardwise.formats.optimizer_marks import set_in_backward_optimizer
-from shardwise.kernels import compiled, exchanges, local_shards
-from shardwise.kernels.batches import BatchPreparer
+from shardwise.core.layout import Placement
+from shardwise.core.plan import Plan
+from shardwise.kernels import build, compile
+from shardwise.kernels.autograd import Tensors, ordinary_tensors, with_backward_barrier
+from shardwise.kernels.bags.awaitables import PendingResult
+from shardwise.kernels.bags.stock import TorchRecModule
+from shardwise.kernels.batches import BatchPreparer, Padding, Result
 from shardwise.kernels.config import CollectionConfig
-from shardwise.kernels.dedup import sharding as dedup
-from shardwise.kernels.fused_updates import FusedUpdate
-from shardwise.kernels.ordering import Ordering, Output, Pending
-from shardwise.kernels.outputs import embeddings_of, ordinary_tensors, tied
-from shardwise.kernels.plain_lookup import use_plain_lookup_where_needed
-from shardwise.kernels.replicated import ReplicatedOptimizer
-from shardwise.kernels.split_tensor import LocalShard, split_tensor
-from shardwise.kernels.tables.initial_weights import copy_overlap, initial_rows, shared_seed
-from shardwise.kernels.torch_private import ShardedTensor
-from shardwise.runtime.private.collections import (
-    CollectionHooks,
-    device_of,
-    join_column_shards_by_width,
-    kernels_of,
-    process_group_of,
-    shardings_of,
-    table_configs_of,
-)
-from shardwise.runtime.private.exchanges import awaitables_of
-from shardwise.training.optim.options import TableOptimizer
-from shardwise.training.optim.updates import Updates
+from shardwise.kernels.id_bounds import IdBounds, IdCheck, strictest_mode
+from shardwise.kernels.mesh import Mesh
+from shardwise.kernels.ordering import PooledOrder, sequence_rows
+from shardwise.kernels.part import LocalPart
+from shardwise.kernels.rows.lanes import keep_for
+from shardwise.kernels.tables.store import TableStore
+from shardwise.kernels.torch_private import version_of
+from shardwise.kernels.updating import BackwardListener, UpdateRule
 
 
-class ShardedCollection(CollectionHooks):
-    """The base of the pooled and the sequence collection. It initialises and trains the tables."""
+@dataclass
+class Context:
+    """What a collection keeps of one batch between its calls."""
 
-    #: The attribute that holds the tables' parameters.
-    _holder: str
-    _pooled: bool
-    #: False while TorchRec's constructor runs.
-    _built = False
+    #: One for each part. TorchRec's awaitables note the ranks' batch sizes there.
+    sharding_contexts: list[EmbeddingShardingContext | None] = field(default_factory=list)
+    #: The user's batch, padded, and its copy in the parts' order.
+    given: KeyedJaggedTensor | None = None
+    features: KeyedJaggedTensor | None = None
+    padding: Padding | None = None
+    id_check: IdCheck | None = None
+    #: Whether the batch is sent a step ahead, and whether the steps before it train.
+    ahead: bool = False
+    training: bool = True
+    #: What a subclass keeps of the lookup.
+    extra: Any = None
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the batch's memory while `stream` may read it."""
+        keep_for(stream, [self.sharding_contexts, self.given, self.features, self.padding])
+
+
+class StartedBatch:
+    """A batch whose ids have set out before the model has asked for them."""
+
+    def __init__(
+        self, collection: "ShardedCollection", features: KeyedJaggedTensor, training: bool
+    ):
+        self.collection, self.context = collection, Context(ahead=True, training=training)
+        self._given, self._version = features, version_of(features.values())
+        self._counting = collection.input_dist(self.context, features)
+        self._sending: Awaitable[KJTList] | None = None
+        self._ids: KJTList | None = None
+
+    def send(self) -> Awaitable[KJTList]:
+        """Wait for the ids' counts, and start sending the ids."""
+        self._sending = self._sending or self._counting.wait()
+        return self._sending
+
+    def ids(self) -> KJTList:
+        """Wait until the ids have reached their tables."""
+        if self._ids is None:
+            self._ids = self.send().wait()
+        return self._ids
+
+    def is_of(self, features: KeyedJaggedTensor) -> bool:
+        """Tell whether `features` is this batch, and has not been written to since."""
+        given = self._given
+        return (
+            isinstance(features, KeyedJaggedTensor)
+            and features.values() is given.values()
+            and features.lengths() is given.lengths()
+            and features.weights_or_none() is given.weights_or_none()
+            and (features.keys(), version_of(features.values())) == (given.keys(), self._version)
+        )
+
+    def cancel(self) -> None:
+        """Finish the exchange of ids, and tell the parts that no lookup will follow."""
+        for part, ids in zip(self.collection.parts, self.ids(), strict=True):
+            part.cancel(ids)
+
+
+class ShardedCollection(TorchRecModule):
+    """Computes what the unsharded collection does, in TorchRec's three calls for a batch."""
+
     #: Whether `reshard` may build it anew.
     movable = True
 
     def __init__(
-        self, collection_config: CollectionConfig, outputs: list[Output], *args: Any, **kwargs: Any
-    ):
-        super().__init__(*args, **kwargs)
-        self.collection_config, self.outputs = collection_config, outputs
-        self.number = compiled.enrol(self)
-        #: Stands for the tables in a compiled graph.
-        self.anchor = torch.zeros((), device=device_of(self), requires_grad=True)
-        self._batches = BatchPreparer(collection_config, outputs, process_group_of(self))
-        #: The kernels' optimizers under each setting, and the learning rate last handed to them.
-        self._kernel_optimizers: dict[TableOptimizer, list[Any]] = {}
-        self._handed_lr: dict[TableOptimizer, float] = {}
-        self._updaters: list[FusedUpdate | ReplicatedOptimizer] = []
-        #: Those whose backward pass may still come.
-        self.open_lookups: weakref.WeakSet[_Backward] = weakref.WeakSet()
-        #: In a list, so that it does not become a submodule.
-        self._successor: list[ShardedCollection] = []
+        self,
+        config: CollectionConfig[UpdateRule],
+        plan: Plan,
+        mesh: Mesh,
+        frozen: frozenset[str],
+        listener: BackwardListener,
+    ) -> None:
+        """Build the kernels, whose weights are yet to be filled. `frozen` names tables."""
+        setting = build.setting_of(config, plan, mesh)
+        super().__init__(setting.codecs)
+        self.collection_config, self.mesh, self.listener = config, mesh, listener
+        self.placements = config.placements(plan, mesh.device.type)
+        self.outputs = build.outputs_of(config, self.placements)
+        self.parts = build.build_parts(setting, plan, self.outputs, frozen)
+        self.store = TableStore(setting, self.placements, self.parts, listener, frozen)
+        self.add_module(self.store.attribute, self.store.modules)
+        self.show_to_torchrec({name: t.config for name, t in config.tables.items()}, self.parts)
         #: Each is called with every batch, as its ids leave.
-        self.batch_observers: list[Any] = []
-        self._built = True
-
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        if torch.compiler.is_compiling():
-            return compiled.traced_forward(self, features)
-        with ordinary_tensors():
-            return super().forward(features)
+        self.batch_observers: list[Callable[[KeyedJaggedTensor], None]] = []
+        #: Batches that a pipeline has started for the forward pass that is to come.
+        self.offered: list[StartedBatch] = []
+        self.number = compile.register_collection(self)
+        #: Stands for the tables in a compiled graph.
+        self.anchor = torch.zeros(
+            (), dtype=config.output_dtype, device=mesh.device
+        ).requires_grad_()
+        by_key = {output.key: output for output in self.outputs}
+        inputs = [by_key[key] for part in self.parts for key in part.inputs]
+        features, tables = [each.feature for each in inputs], config.tables
+        self._batches = BatchPreparer(config, features)
+        mode = strictest_mode(table.bounds_check_mode for table in tables.values())
+        heights = [tables[each.table].config.num_embeddings for each in inputs]
+        # A raw id may be any number.
+        self._bounds = IdBounds(
+            features, heights, "NONE" if config.kind.facts.remaps_ids else mode, mesh
+        )
+        self._order = PooledOrder(self.outputs, self.parts, mesh.device) if config.pooled else None
+        self._keys, self._dims = [o.key for o in self.outputs], [o.dim for o in self.outputs]
+        limits = [tables[output.table].optimizer.max_gradient for output in self.outputs]
+        self._limits: list[torch.Tensor] = []
+        if any(each is not None for each in limits):
+            bounds = torch.tensor([torch.inf if each is None else each for each in limits])
+            by_column = bounds.repeat_interleave(torch.tensor(self._dims))
+            self._limits = (
+                [by_column.to(mesh.device)] if config.pooled else [*bounds.to(mesh.device)]
+            )
+        self._two_level = any(each.sharding.two_level for each in self.placements.values())
+        self._exchanges = not all(isinstance(part, LocalPart) for part in self.parts)
+        self._retired = False
 
     @classmethod
-    def create_grouped_sharding_infos(cls, module: Any, tables: Any, *args: Any) -> dedup.Groups:
-        return dedup.regroup(super().create_grouped_sharding_infos(module, tables, *args), tables)
-
-    @classmethod
-    def refusal(cls, config: CollectionConfig, placements: Mapping[str, Placement]) -> str | None:
+    def refusal(
+        cls, config: CollectionConfig[UpdateRule], placements: Mapping[str, Placement]
+    ) -> str | None:
         """Return why this class cannot run these tables, for reasons that a plan cannot know."""
         return None
 
-    def _replicate(self, kernel: Any, settings: TableOptimizer) -> ReplicatedOptimizer:
-        tables = {
-            f"{self._holder}.{name}.weight": weight
-            for name, weight in kernel.named_parameters_by_table()
-        }
-        optimizer = ReplicatedOptimizer(
-            kernel.emb_module.weights, tables, settings, process_group_of(self), self.updates
-        )
-        for weight in tables.values():
-            set_in_backward_optimizer(weight, optimizer)
-        self.fused_optimizer.optimizers.append(("", optimizer))
-        use_plain_lookup_where_needed(kernel)
-        return optimizer
-
-    def init_data_parallel(self) -> None:
-        """Do nothing, since `ReplicatedOptimizer` averages the replicated tables' gradients."""
-
-    def reset_parameters(self) -> None:
-        if self._built:
-            self.fill({}, shared_seed(process_group_of(self)))
-
-    @torch.no_grad()
-    def fill(self, state: Mapping[str, torch.Tensor], seed: int) -> None:
-        """Take each table from the unsharded `state` or, where that has no values, from `seed`."""
-        for name, table in local_shards.tables_of(self, "").items():
-            source, settings = state.get(table.key), self.collection_config.tables[name]
-            if start := settings.optimizer.torch_options.get("initial_accumulator_value"):
-                for shard in table.shards:
-                    shard.state["sum"].fill_(start * table.state_scale)
-            if source is None or source.is_meta:
-                wanted = [range(s.offset[0], s.offset[0] + len(s.tensor)) for s in table.shards]
-                for rows in initial_rows(
-                    settings.config, seed, settings.plan_name, wanted, device_of(self)
-                ):
-                    for shard in table.shards:
-                        copy_overlap(rows, shard.tensor, shard.offset)
-            else:
-                for shard in table.shards:
-                    _copy_shard(shard, source, table.state_scale)
-            if self.module_sharding_plan[name].sharding_type == Sharding.DATA_PARALLEL:
-                dist.broadcast(table.shards[0].tensor, group=process_group_of(self), group_src=0)
-        local_shards.forget_cached_rows(self)
-
-    def train_with(self, updates: Updates) -> None:
-        """Have the model's `updates` say when this collection's kernels update their tables."""
-        self.updates = updates
-        for kernel in kernels_of(self):
-            settings = self.collection_config.tables[
-                kernel.config.embedding_tables[0].name
-            ].optimizer
-            if optimizer := getattr(kernel, "fused_optimizer", None):
-                self._updaters.append(FusedUpdate(kernel.emb_module, settings.frozen, updates))
-            else:
-                self._updaters.append(optimizer := self._replicate(kernel, settings))
-            self._kernel_optimizers.setdefault(settings, []).append(optimizer)
-            self._handed_lr[settings] = settings.lr
+    @property
+    def unsharded_module_type(self) -> type[nn.Module]:
+        """The class of the collection that this stands for."""
+        return EmbeddingBagCollection if self.collection_config.pooled else EmbeddingCollection
 
     def retire(self, successor: "ShardedCollection") -> None:
-        """Stop training, since `successor` now holds the tables."""
-        self._successor, successor.batch_observers = [successor], self.batch_observers
-        self.updates.displaced |= self.open_lookups
-        for updater in self._updaters:
-            updater.frozen = True
+        """Refuse all further work, since `successor` now holds the tables."""
+        self._retired, successor.batch_observers = True, self.batch_observers
+        successor.number = compile.register_collection(successor, self.number)
+        successor.take_trackers_of(self)
 
-    def present(self) -> "ShardedCollection":
-        """Return the collection that holds the tables now: this one, until a reshard."""
-        return self._successor[0].present() if self._successor else self
+    def reset_parameters(self) -> None:
+        """Draw the tables anew. Call it on every rank."""
+        self.store.redraw()
 
-    def hand_over_learning_rates(self) -> None:
-        """Copy the learning rates that schedulers have changed to the kernels.
+    def create_context(self) -> Context:
+        """Return what keeps a batch's state between the three calls."""
+        return Context()
 
-        The others are left alone, so that a rate set through TorchRec's `fused_optimizer` stays.
-        """
-        for settings, optimizers in self._kernel_optimizers.items():
-            if self._handed_lr[settings] != settings.lr:
-                self._handed_lr[settings] = settings.lr
-                for optimizer in optimizers:
-                    optimizer.param_groups[0]["lr"] = settings.lr
-                    optimizer.step()
-
-    def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        """Start the whole lookup, and return the result, which is waited for at its first use."""
+        if torch.compiler.is_compiling():
+            return compile.traced_forward(self, features)
         with ordinary_tensors():
-            ctx.batch = features
-            for observer in self.batch_observers:
-                observer(features)
-            features, ctx.padding = self._batches.prepare(features)
-            self.note_batch(ctx, features)
-            return self.send_ids(ctx, features)
+            if started := next((each for each in self.offered if each.is_of(features)), None):
+                self.offered.remove(started)
+                return self.compute(started.context, started.ids())
+            context = Context()
+            return self.compute(context, self.input_dist(context, features).wait().wait())
 
-    def compute(self, ctx: Any, dist_input: Any) -> list[torch.Tensor]:
+    def input_dist(
+        self, ctx: Context, features: KeyedJaggedTensor
+    ) -> Awaitable[Awaitable[KJTList]]:
+        """Check a batch, and start sending its ids to the ranks that hold their rows."""
+        self._require_in_use()
+        self.refuse_inexact_pipeline(self.mesh.device)
         with ordinary_tensors():
-            self._before_lookup()
-            return super().compute(ctx, self.as_looked_up(ctx, dist_input))
+            ctx.given, ctx.padding = self._batches.padded(self.with_own_weights(features))
+        for observer in self.batch_observers:
+            observer(features)
+        with ordinary_tensors(), torch.no_grad():
+            ctx.features = self._batches.in_order(ctx.given)
+            ctx.id_check = self._bounds.check(ctx.features, ctx.given)
+            return self.send_ids(ctx, ctx.features)
 
-    def output_dist(self, ctx: Any, output: list[torch.Tensor]) -> Pending:
-        with ordinary_tensors():
-            return self._pending(super().output_dist(ctx, output), ctx)
+    def with_own_weights(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        """Return the batch with the weights that are to travel with its ids."""
+        return features
 
-    def compute_and_output_dist(self, ctx: Any, input: Any) -> Pending:
-        with ordinary_tensors():
-            self._before_lookup()
-            ids = self.as_looked_up(ctx, input)
-            return self._pending(super().compute_and_output_dist(ctx, ids), ctx)
+    def send_ids(self, ctx: Context, features: KeyedJaggedTensor) -> Awaitable[Awaitable[KJTList]]:
+        """Hand each part its features."""
+        sizes = [len(part.inputs) for part in self.parts]
+        pairs = zip(self.parts, features.split(sizes) if sizes[1:] else [features], strict=True)
+        sent = [part.send_ids(own, ctx.ahead, ctx.training) for part, own in pairs]
+        ctx.sharding_contexts = [context for _, context in sent]
+        return KJTListSplitsAwaitable([awaitable for awaitable, _ in sent], ctx)
 
-    def note_batch(self, ctx: Any, features: KeyedJaggedTensor) -> None:
-        """Keep in `ctx` what `in_order` will need of the prepared batch."""
+    def prefetch(
+        self, dist_input: KJTList, forward_stream: torch.Stream | None = None, ctx: object = None
+    ) -> None:
+        """Bring a batch's rows into the caches, for TorchRec's prefetch pipeline."""
+        for part, ids in zip(self.parts, dist_input, strict=True):
+            part.prefetch(ids, forward_stream)
 
-    def send_ids(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
-        """Start sending the prepared batch's ids to the ranks that hold their rows."""
-        return dedup.pass_on_requests(super().input_dist(ctx, features), ctx)
+    def compute(self, ctx: Context, dist_input: KJTList) -> Any:
+        """Look up the ids that have arrived, and start sending the outputs."""
+        self._require_in_use()
+        # Only where the ids travel has the host waited for the device, and so for their check.
+        self.store.check_ids(ctx.id_check, now=self._exchanges or self.mesh.device.type == "cpu")
+        frozen = self.store.frozen()
+        recording = torch.is_grad_enabled() and self.has_gradient(frozen)
+        if recording:
+            self.store.require_trainable(frozen)
+            self.listener.before_lookup(self._two_level)
+        with ordinary_tensors(recording):
+            inputs = zip(self.as_looked_up(ctx, dist_input), ctx.sharding_contexts, strict=True)
+            arriving = [
+                part.look_up(ids, context, frozen, self.tracker)
+                for part, (ids, context) in zip(self.parts, inputs, strict=True)
+            ]
+        self.tell_tracker_of_outputs()
 
-    def as_looked_up(self, ctx: Any, dist_input: Any) -> Any:
+        def finish() -> Result:
+            with ordinary_tensors(recording), _without_autocast(self.mesh.device):
+                dtype = self.collection_config.output_dtype
+                embeddings = self.joined(ctx, [wait().to(dtype) for wait in arriving])
+                for part in self.parts:
+                    part.after_outputs()
+                if recording and any(each.requires_grad for each in embeddings):
+                    embeddings = with_backward_barrier(
+                        embeddings,
+                        self.listener.priority_of_exchange,
+                        lambda gradients: self._on_gradients(gradients, frozen),
+                    )
+                return self._result(ctx, embeddings)
+
+        return PendingResult(finish)
+
+    def output_dist(self, ctx: Context, output: Any) -> Any:
+        """Return what `compute` has, which started the exchange of outputs already."""
+        return output
+
+    def has_gradient(self, frozen: frozenset[str]) -> bool:
+        """Tell whether anything behind the outputs trains."""
+        return len(frozen) < len(self.collection_config.tables)
+
+    def as_looked_up(self, ctx: Context, dist_input: KJTList) -> KJTList:
         """Return the ids that have arrived on this rank as its kernels are to get them."""
         return dist_input
 
-    def in_order(self, awaitable: Any, ctx: Any) -> Any:
-        """Wait for TorchRec's output, and return it in the unsharded collection's order."""
-        raise NotImplementedError
+    def joined(self, ctx: Context, arrived: Tensors) -> Tensors:
+        """Return the one matrix of a pooled collection, or each output's of a sequence one."""
+        if self._order:
+            return [self._order.join(arrived, ctx.features)]
+        return sequence_rows(self.outputs, self.parts, arrived, ctx.features)
 
-    def load_own_tables(self, state: dict[str, Any], prefix: str) -> dict[str, torch.Tensor]:
-        """Load the tables that are padded or whose shards differ in width, as TorchRec cannot."""
-        loaded = {}
-        for name, table in local_shards.tables_of(self, "").items():
-            padded = table.shape[1] != table_configs_of(self)[name].embedding_dim
-            if (padded or self.is_uneven(name)) and (key := prefix + table.key) in state:
-                source = state.pop(key)
-                if tuple(source.size()) != table.shape:
-                    raise InputError(f"{key} is {list(source.size())}, not {list(table.shape)}.")
-                for shard in table.shards:
-                    shard.tensor.copy_(_part(source, shard))
-                loaded[key] = table.parameter.detach()
-        return loaded
+    def _result(self, ctx: Context, embeddings: Tensors) -> Result:
+        result: Result
+        if self._order:
+            result = KeyedTensor(self._keys, self._dims, embeddings[0])
+        else:
+            given, places = ctx.given, {key: i for i, key in enumerate(ctx.given.keys())}
+            lengths, edges = given.lengths().view(len(places), -1), given.offset_per_key()
+            result = {}
+            for output, rows in zip(self.outputs, embeddings, strict=True):
+                at, with_ids = places[output.feature], self.collection_config.returns_ids
+                ids = given.values()[edges[at] : edges[at + 1]] if with_ids else None
+                result[output.key] = JaggedTensor(rows, ids, lengths[at])
+        return ctx.padding.undo(result, self.outputs) if ctx.padding else result
 
-    def _before_lookup(self) -> None:
-        if self._successor:
+    def _on_gradients(self, gradients: Tensors, frozen: frozenset[str]) -> Tensors:
+        if self._retired:
+            raise InputError(
+                "reshard() has moved the tables since this loss was computed. Reshard between "
+                "steps, or compute the loss again."
+            )
+        self.store.expect_gradients(frozen)
+        self.listener.reach_collection()
+        if not self._limits:
+            return gradients
+        # As FBGEMM's `gradient_clipping` does, but before any sum, and so alike under every plan.
+        scale = self.store.gradient_divisor() * (
+            1 if (by := self.listener.loss_scale()) is None else by
+        )
+        bounds = (limit * scale for limit in self._limits)
+        return [
+            torch.where(each.isfinite(), each.clamp(-bound, bound), each).to(each.dtype)
+            for each, bound in zip(gradients, bounds, strict=True)
+        ]
+
+    def _require_in_use(self) -> None:
+        if self._retired:
             raise InputError(
                 "reshard() has replaced this collection. Take the new one from the sharded model, "
-                "and make a new train pipeline."
+                "and make a new train pipeline, or use shardwise.TrainPipeline."
             )
-        self.hand_over_learning_rates()
-        if torch.is_grad_enabled():
-            self.updates.before_lookup()
-
-    def _pending(self, awaitable: Any, ctx: Any) -> Pending:
-        recording, backward = torch.is_grad_enabled(), _Backward(self, ctx.batch)
-        if recording:
-            self.open_lookups.add(backward)
-
-        def finish() -> Any:
-            with ordinary_tensors(recording):  # The first use may be under another mode.
-                result = self.in_order(awaitable, ctx)
-                if ctx.padding:
-                    result = ctx.padding.undo(result, self.outputs)
-                return tied(result, backward)
-
-        return Pending(finish)
 
 
-class _Backward:
-    """What happens when the backward pass reaches the outputs of one lookup."""
-
-    def __init__(self, collection: ShardedCollection, batch: KeyedJaggedTensor) -> None:
-        self._updates = collection.updates
-        self._lookup: tuple[ShardedCollection, KeyedJaggedTensor] | None = collection, batch
-
-    def __call__(self, gradients: tuple[torch.Tensor, ...]) -> None:
-        self._updates.reached_tables()
-        lookup, self._lookup = self._lookup, None  # A loss that is kept must not keep these.
-        if lookup:
-            lookup[0].open_lookups.discard(self)
-        if lookup and (present := lookup[0].present()) is not lookup[0]:
-            # The tables have moved since the forward pass. Their gradient follows them.
-            with torch.enable_grad():
-                torch.autograd.backward(embeddings_of(present.forward(lookup[1]).wait()), gradients)
-            self._updates.displaced.discard(self)
-
-
-class ShardedPooled(ShardedCollection, ShardedEmbeddingBagCollection):
-    _holder, _pooled = "embedding_bags", True
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._ordering = Ordering(self.outputs, list(map(exchanges.arrival_of, shardings_of(self))))
-        exchanges.allow_unequal_batches(self)
-
-    @classmethod
-    def create_embedding_bag_sharding(cls, infos: Any, env: Any, device: Any, **kwargs: Any) -> Any:
-        if dedup.is_dedup(infos):
-            return dedup.DedupSharding(infos, env, device, kwargs["qcomm_codecs_registry"], True)
-        return super().create_embedding_bag_sharding(infos, env, device, **kwargs)
-
-    def note_batch(self, ctx: Any, features: KeyedJaggedTensor) -> None:
-        ctx.divisor = self._ordering.divisors(features)
-
-    def in_order(self, awaitable: Any, ctx: Any) -> KeyedTensor:
-        arrived = map(exchanges.wait_for, shardings_of(self), awaitables_of(awaitable))
-        return self._ordering.join(list(arrived), ctx.divisor)
-
-
-class ShardedSequence(ShardedCollection, ShardedEmbeddingCollection):
-    """A sharded `EmbeddingCollection` whose tables may have column shards of different widths.
-
-    TorchRec assumes one width for each sharding type, so each width gets a type of its own.
-    """
-
-    _holder, _pooled = "embeddings", False
-
-    def __init__(
-        self,
-        collection_config: CollectionConfig,
-        outputs: list[Output],
-        twin: Any,
-        tables: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(collection_config, outputs, twin, tables, *args, **kwargs)
-        join_column_shards_by_width(self, twin.embedding_configs(), dedup.as_if_whole(tables))
-
-    @classmethod
-    def create_grouped_sharding_infos(cls, module: Any, *args: Any) -> dict[str, list[Any]]:
-        groups: dict[str, list[Any]] = {}
-        for name, infos in super().create_grouped_sharding_infos(module, *args).items():
-            for info in infos:
-                spec = info.param_sharding.sharding_spec
-                width = (
-                    spec.shards[0].shard_sizes[1] if spec else info.embedding_config.embedding_dim
-                )
-                apart = name == Sharding.COLUMN_WISE or width != module.embedding_dim()
-                groups.setdefault(
-                    f"{name}/{width}" if apart and "/" not in name else name, []
-                ).append(info)
-        return groups
-
-    @classmethod
-    def create_embedding_sharding(cls, sharding_type: str, **kwargs: Any) -> Any:
-        if dedup.is_dedup(infos := kwargs["sharding_infos"]):
-            env, device = kwargs["env"], kwargs["device"]
-            return dedup.DedupSharding(infos, env, device, kwargs["qcomm_codecs_registry"], False)
-        return super().create_embedding_sharding(sharding_type.partition("/")[0], **kwargs)
-
-    def output_width(self, sharding_type: str) -> int | None:
-        return int(sharding_type.partition("/")[2] or 0) or None
-
-    def in_order(self, awaitable: Any, ctx: Any) -> dict[str, Any]:
-        by_key = awaitable.wait()
-        return {output.key: _narrowed(by_key[output.key], output.dim) for output in self.outputs}
-
-
-def _narrowed(rows: JaggedTensor, dim: int) -> JaggedTensor:
-    """Return a sequence table's output without the columns that pad it."""
-    if rows.values().shape[1] == dim:
-        return rows
-    values = rows.values()[:, :dim].contiguous()
-    return JaggedTensor(values, rows.weights_or_none(), rows.lengths())
-
-
-def _part(source: Any, shard: LocalShard) -> torch.Tensor:
-    """Return what a whole table, or one that is sharded as this rank's is, holds for `shard`."""
-    if isinstance(source, ShardedTensor | DTensor):
-        return split_tensor(source).view(shard.bounds)
-    (row, column), (rows, columns) = shard.offset, shard.tensor.shape
-    return source[row : row + rows, column : column + columns]
-
-
-def _copy_shard(shard: LocalShard, source: nn.Parameter, state_scale: float) -> None:
-    """Copy the weights, and the sums of an Adagrad that has already trained them."""
-    shard.tensor.copy_(_part(source, shard))
-    state = getattr(local_shards.in_backward_optimizer(source), "state", {}).get(source, {})
-    if "sum" in state and "sum" in shard.state and state["step"]:
-        sums = state["sum"].expand_as(source)
-        shard.state["sum"].copy_(_part(sums, shard)[:, : shard.state["sum"].shape[1]]).mul_(
-            state_scale
-        )
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -8,39 +8,50 @@ from torch import nn
 from shardwise.common.errors import InputError
 from shardwise.core.collection import CollectionKind
 from shardwise.formats.collections import Collection
-from shardwise.kernels.collection import ShardedCollection, ShardedPooled, ShardedSequence
+from shardwise.kernels.bags import stock
+from shardwise.kernels.collection import ShardedCollection
 from shardwise.kernels.config import CollectionConfig
 from shardwise.kernels.feature_processed import ProcessedPooled, ShardedFeatureProcessed
-from shardwise.kernels.managed_collision import (
-    ManagedPooled,
-    ManagedSequence,
-    ShardedManagedCollision,
-)
-from shardwise.kernels.quantized import QuantizedPooled, QuantizedSequence
+from shardwise.kernels.managed_collision import ManagedTables, ShardedManagedCollision
+from shardwise.kernels.updating import UpdateRule
+
+
+class ShardedPooled(ShardedCollection):
+    """A sharded `EmbeddingBagCollection`."""
+
+
+class ShardedSequence(ShardedCollection):
+    """A sharded `EmbeddingCollection`."""
+
+
+class ManagedPooled(ManagedTables, ShardedPooled):
+    """The tables of a `ManagedCollisionEmbeddingBagCollection`."""
+
+
+class ManagedSequence(ManagedTables, ShardedSequence):
+    """The tables of a `ManagedCollisionEmbeddingCollection`."""
+
+
+# TorchRec's tools, and users' programs, tell collections by these two classes.
+stock.ShardedEmbeddingBagCollection.register(ShardedPooled)
+stock.ShardedEmbeddingBagCollection.register(ProcessedPooled)
+stock.ShardedEmbeddingCollection.register(ShardedSequence)
 
 
 class _Runtime(NamedTuple):
-    #: The class that holds the tables, by whether they are pooled and whether quantized.
-    classes: dict[tuple[bool, bool], type[ShardedCollection]]
+    #: The classes that hold sequence tables and pooled tables.
+    classes: tuple[type[ShardedCollection], type[ShardedCollection]]
     #: Makes what takes the place of the user's module, from that module and its sharded tables.
     wrap: Callable[[nn.Module, Any], nn.Module]
 
 
 _RUNTIMES = {
-    CollectionKind.PLAIN: _Runtime(
-        {
-            (True, False): ShardedPooled,
-            (False, False): ShardedSequence,
-            (True, True): QuantizedPooled,
-            (False, True): QuantizedSequence,
-        },
-        lambda original, tables: tables,
-    ),
+    CollectionKind.PLAIN: _Runtime((ShardedSequence, ShardedPooled), lambda _, tables: tables),
     CollectionKind.MANAGED_COLLISION: _Runtime(
-        {(True, False): ManagedPooled, (False, False): ManagedSequence}, ShardedManagedCollision
+        (ManagedSequence, ManagedPooled), ShardedManagedCollision
     ),
     CollectionKind.FEATURE_PROCESSED: _Runtime(
-        {(True, False): ProcessedPooled}, ShardedFeatureProcessed
+        (ProcessedPooled, ProcessedPooled), ShardedFeatureProcessed
     ),
 }
 
@@ -51,12 +62,11 @@ def require_runnable(found: Collection) -> None:
         raise _not_run(f"a {type(found.outer).__name__}")
 
 
-def sharded_class(config: CollectionConfig) -> type[ShardedCollection]:
+def sharded_class(config: CollectionConfig[UpdateRule]) -> type[ShardedCollection]:
     """Return the class that holds a collection's tables, or raise `InputError` if there is none."""
-    classes = _RUNTIMES[config.kind].classes
-    if (config.pooled, config.quantized) not in classes:
+    if config.quantized and config.kind is not CollectionKind.PLAIN:
         raise _not_run(f"quantized {config.kind.facts.title} tables")
-    return classes[config.pooled, config.quantized]
+    return _RUNTIMES[config.kind].classes[config.pooled]
 
 
 def wrapped(found: Collection, tables: ShardedCollection) -> nn.Module:

@@ -15,9 +15,9 @@ from shardwise.common.errors import ShardwiseWarning
 from shardwise.core.layout import Sharding, row_blocks
 from shardwise.kernels import local_shards
 from shardwise.kernels.agreement import all_gather_objects
-from shardwise.kernels.local_shards import LocalTable
-from shardwise.runtime.private import wrappers
-from shardwise.runtime.private.collections import process_group_of
+from shardwise.kernels.bags import collisions, stock
+from shardwise.kernels.collection import ShardedCollection
+from shardwise.kernels.tables.local import LocalTable
 
 #: The raw id of an entry that is free.
 _FREE = torch.iinfo(torch.int64).max
@@ -28,21 +28,24 @@ def settle_maps(module: nn.Module) -> None:
     """Bring the sharded maps in `module` in order, once they are loaded. Call it on every rank."""
     for managed in module.modules():
         children = dict(managed.named_children())
-        collection = children.get(wrappers.MANAGED_TABLES)
-        if wrappers.COLLISION_MAPS not in children or not local_shards.is_collection(collection):
+        collection = children.get(collisions.MANAGED_TABLES)
+        if collisions.COLLISION_MAPS not in children or not local_shards.is_collection(collection):
             continue
-        group, tables = process_group_of(collection), local_shards.tables_of(collection, "")
-        for name, remap in wrappers.maps_by_table(children[wrappers.COLLISION_MAPS]).items():
-            if wrappers.sorted_map_arrays(remap):
+        assert collection
+        own = isinstance(collection, ShardedCollection)
+        group = collection.mesh.group if own else stock.process_group_of(collection)
+        tables = local_shards.tables_of(collection, "")
+        for name, remap in collisions.maps_by_table(children[collisions.COLLISION_MAPS]).items():
+            if collisions.sorted_map_arrays(remap):
                 _settle(remap, tables[name], name, group)
         local_shards.forget_cached_rows(collection)
 
 
 def _settle(remap: nn.Module, table: LocalTable, name: str, group: dist.ProcessGroup) -> None:
-    ids, rows, *scores = wrappers.sorted_map_arrays(remap) or []
+    ids, rows, *scores = collisions.sorted_map_arrays(remap) or []
     blocks = row_blocks(table.shape[0], Sharding.ROW_WISE, group.size())
     (top, height), used = blocks[group.rank()], ids != _FREE
-    owners = wrappers.owners_of(ids[used], remap, group) if used.any() else ids[:0]
+    owners = collisions.owners_of(ids[used], remap, group) if used.any() else ids[:0]
     # A map's last entry stays free, and its last row serves the ids that it does not know.
     in_order = (
         (owners == group.rank()).all()
@@ -68,7 +71,7 @@ def _settle(remap: nn.Module, table: LocalTable, name: str, group: dist.ProcessG
                 ShardwiseWarning,
                 stacklevel=2,
             )
-    wrappers.restart_map(remap, [first for first, _ in blocks] + [table.shape[0]])
+    collisions.restart_map(remap, [first for first, _ in blocks] + [table.shape[0]])
 
 
 def _fetch_rows(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrec import KeyedJaggedTensor, KeyedTensor
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.modules.feature_processor_ import (
     PositionWeightedModule,
@@ -17,11 +17,15 @@ from torchrec.modules.feature_processor_ import (
 )
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from shardwise.core.layout import Placement, Sharding
-from shardwise.kernels.collection import ShardedPooled
+from shardwise.core.layout import Placement
+from shardwise.kernels.autograd import Tensors
+from shardwise.kernels.batches import with_weights
+from shardwise.kernels.collection import Context, ShardedCollection
 from shardwise.kernels.config import CollectionConfig
-from shardwise.runtime.private.collections import with_weights
-from shardwise.runtime.private.wrappers import PROCESSED_TABLES, PROCESSORS
+from shardwise.kernels.updating import UpdateRule
+
+#: The children of a feature-processed collection. State dicts have these names too.
+PROCESSED_TABLES, PROCESSORS = "_embedding_bag_collection", "_feature_processors"
 
 
 class ShardedFeatureProcessed(nn.Module):
@@ -41,18 +45,18 @@ class ShardedFeatureProcessed(nn.Module):
         return True
 
 
-class ProcessedPooled(ShardedPooled):
+class ProcessedPooled(ShardedCollection):
     """The tables of a feature-processed collection."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._feature_of = {output.key: output.feature for output in self.outputs}
         # A row shard sees only part of each bag, so each id then travels with its position.
-        tables = self.module_sharding_plan.values()
-        self._by_position = any(Sharding(each.sharding_type).splits_rows for each in tables)
+        self._by_position = any(each.sharding.splits_rows for each in self.placements.values())
 
     @classmethod
-    def refusal(cls, config: CollectionConfig, placements: Mapping[str, Placement]) -> str | None:
+    def refusal(
+        cls, config: CollectionConfig[UpdateRule], placements: Mapping[str, Placement]
+    ) -> str | None:
         split = [each.name for each in placements.values() if each.sharding.splits_rows]
         if split and _position_weights(config.processors) is None:
             return (
@@ -61,7 +65,7 @@ class ProcessedPooled(ShardedPooled):
             )
         return None
 
-    def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
+    def with_own_weights(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         features = maybe_td_to_kjt(features, None)
         ids = features.values()
         if self._by_position and len(ids):
@@ -69,25 +73,30 @@ class ProcessedPooled(ShardedPooled):
             features = with_weights(features, positions.float())
         elif features.weights_or_none() is None:
             features = with_weights(features, torch.ones_like(ids, dtype=torch.float32))
-        return super().input_dist(ctx, features)
+        return features
 
-    def as_looked_up(self, ctx: Any, dist_input: KJTList) -> KJTList:
+    def has_gradient(self, frozen: frozenset[str]) -> bool:
+        return super().has_gradient(frozen) or bool(self._trained_parameters())
+
+    def _trained_parameters(self) -> list[nn.Parameter]:
+        assert self.collection_config.processors is not None
+        return [p for p in self.collection_config.processors.parameters() if p.requires_grad]
+
+    def as_looked_up(self, ctx: Context, dist_input: KJTList) -> KJTList:
         # DDP hangs unless every rank's backward pass reaches the processors, also where it owns no
         # table. Made before the exchanges, this zero is reached after them, as the lookups are.
-        parameters = self.collection_config.processors.parameters()
-        ctx.zero = sum(each.flatten()[:0].sum() for each in parameters if each.requires_grad)
+        ctx.extra = sum(each.flatten()[:0].sum() for each in self._trained_parameters())
         return KJTList([self._processed(each) if each.keys() else each for each in dist_input])
 
-    def in_order(self, awaitable: Any, ctx: Any) -> KeyedTensor:
-        output = super().in_order(awaitable, ctx)
-        return KeyedTensor(output.keys(), output.length_per_key(), output.values() + ctx.zero)
+    def joined(self, ctx: Context, arrived: Tensors) -> Tensors:
+        return [super().joined(ctx, arrived)[0] + ctx.extra]
 
     def _processed(self, arrived: KeyedJaggedTensor) -> KeyedJaggedTensor:
         processors, keys = self.collection_config.processors, arrived.keys()
-        names = [self._feature_of.get(key, key) for key in keys]
+        assert processors is not None
         if self._by_position:
             tables = _position_weights(processors) or {}
-            parts = zip(names, arrived.weights().split(arrived.length_per_key()), strict=True)
+            parts = zip(keys, arrived.weights().split(arrived.length_per_key()), strict=True)
             weights = [
                 tables[name].gather(0, at.long()) if name in tables else torch.ones_like(at)
                 for name, at in parts
@@ -95,10 +104,10 @@ class ProcessedPooled(ShardedPooled):
             return with_weights(arrived, torch.cat(weights))
         if isinstance(processors, nn.ModuleDict):
             by_key = arrived.to_dict()
-            done = [processors[name](by_key[key]) for name, key in zip(names, keys, strict=True)]
+            done = [processors[key](by_key[key]) for key in keys]
         else:
             tensors = arrived.values(), arrived.weights(), arrived.lengths()
-            done = [processors(KeyedJaggedTensor(names, *tensors, stride=arrived.stride()))]
+            done = [processors(KeyedJaggedTensor(keys, *tensors, stride=arrived.stride()))]
         columns = zip(*((e.values(), e.weights(), e.lengths()) for e in done), strict=True)
         return KeyedJaggedTensor(keys, *map(torch.cat, columns), stride=arrived.stride())
 

@@ -1,23 +1,20 @@
 """One outcome for an id outside its table, whatever the table's layout.
 
 FBGEMM checks ids after they have been split among row shards, and not at all for replicated
-tables. So a collection checks them first, as they come in.
+tables. So a collection checks them first, as they come in, and its kernels do not check again.
 """
 
-import itertools
 import os
-import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torchrec import KeyedJaggedTensor
 
-from shardwise.common.errors import InputError, ShardwiseWarning
+from shardwise.common.errors import InputError, warn
 from shardwise.kernels.agreement import all_gather_objects
+from shardwise.kernels.mesh import Mesh
 
 #: FBGEMM's modes, from the strictest. Its second checker has them again under "V2_".
 _MODES = ("FATAL", "WARNING", "IGNORE", "NONE")
@@ -27,100 +24,80 @@ def strictest_mode(modes: Iterable[BoundsCheckMode | None]) -> str:
     """Return the name of the strictest of `modes`, or of the one that FBGEMM's variable sets."""
     if forced := os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE"):
         modes = [BoundsCheckMode(int(forced))]
-    names = ("WARNING" if mode is None else mode.name.removeprefix("V2_") for mode in modes)
+    names = ("FATAL" if mode is None else mode.name.removeprefix("V2_") for mode in modes)
     return min(names, key=_MODES.index)
 
 
 class IdBounds:
-    """Replaces ids that are out of range by 0, or raises, as FBGEMM's `bounds_check_mode` says."""
+    """Checks one collection's ids, as FBGEMM's `bounds_check_mode` says."""
 
-    def __init__(
-        self, keys: Sequence[str], rows: Sequence[int], mode: str, group: dist.ProcessGroup
-    ) -> None:
-        """Set up the check. `rows` has the rows of each key's table, or 0 to skip that key."""
-        self._keys, self._rows, self._mode, self._group = keys, rows, mode, group
-        self._limits: torch.Tensor | None = None
-        self._warned = mode != "WARNING"
-        #: On an accelerator: an earlier batch's faults on their way to the host, and their event.
-        self._arriving: tuple[torch.Tensor, Any] | None = None
+    def __init__(self, features: Sequence[str], rows: Sequence[int], mode: str, mesh: Mesh) -> None:
+        """`rows` has the height of the table that reads each of `features`."""
+        self.features, self.rows, self.mode, self.mesh = features, rows, mode, mesh
+        self._heights = torch.tensor(rows, device=mesh.device)
 
-    def checked(self, features: KeyedJaggedTensor) -> torch.Tensor:
-        """Return the batch's ids with none out of range. They are a copy if any may have changed.
+    def check(self, own: KeyedJaggedTensor, given: KeyedJaggedTensor) -> "IdCheck | None":
+        """Set the ids in `own` that are out of range to 0, and start telling whoever must know.
 
-        Raises:
-            InputError: On every rank, if the mode is FATAL and any rank has such an id.
+        `given` is the user's batch, of which `own` is a copy.
         """
-        ids, fault = features.values(), None
-        if self._mode != "NONE" and len(ids) and not (ids.is_cpu and self._in_range(features)):
-            ids, fault = self._replaced(features)
-        if self._mode == "FATAL":
-            self._raise_on_all_ranks(fault, ids.device)
-        elif fault is not None and not self._warned:
-            self._warn(fault)
-        return ids
-
-    def _in_range(self, features: KeyedJaggedTensor) -> bool:
-        """Check ids on the host in one pass. Read as unsigned, negative ones are the largest."""
-        ids, counts = features.values().numpy(), features.length_per_key()
-        starts = list(itertools.compress(itertools.accumulate(counts, initial=0), counts))
-        if not starts:
-            return True
-        largest = np.maximum.reduceat(ids.view(f"u{ids.itemsize}"), starts).tolist()
-        negative = 2 ** (8 * ids.itemsize - 1)
-        pairs = zip(largest, itertools.compress(self._rows, counts), strict=True)
-        return not any(rows and (top >= rows or top >= negative) for top, rows in pairs)
-
-    def _replaced(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the ids with those out of range set to 0, and a tensor about the first such id.
-
-        That tensor holds whether there is one, the index of its key, and its value.
-        """
-        ids = features.values()
-        if self._limits is None:
-            self._limits = torch.as_tensor(self._rows, device=ids.device)
-        counts = features.lengths().view(len(self._keys), -1).sum(1)
-        used = ids[: sum(features.length_per_key())]
-        keys = torch.repeat_interleave(counts, output_size=len(used))
-        limits = self._limits[keys]
-        outside = ((used < 0) | (used >= limits)) & (limits > 0)
-        first = outside.byte().argmax(keepdim=True)
-        fault = torch.cat([outside[first].long(), keys[first], used[first].long()])
-        return used.masked_fill(outside, 0), fault
-
-    def _warn(self, fault: torch.Tensor) -> None:
-        """Warn once. The host never waits for an accelerator, so there it is a batch or so late."""
-        if not fault.is_cpu:
-            if self._arriving is None:
-                self._arriving = fault.to("cpu", non_blocking=True), torch.Event(fault.device)
-                self._arriving[1].record()
-            if not self._arriving[1].query():
-                return
-            fault, self._arriving = self._arriving[0], None
-        if text := self._describe(fault):
-            self._warned = True
-            warnings.warn(
-                f"The {text} Such ids read and train row 0, and are not reported again. To raise "
-                "instead, pass bounds_check_mode=BoundsCheckMode.FATAL to shard().",
-                ShardwiseWarning,
-                stacklevel=2,
-            )
-
-    def _raise_on_all_ranks(self, fault: torch.Tensor | None, device: torch.device) -> None:
-        text = None if fault is None else self._describe(fault)
-        faults = torch.tensor([int(text is not None)], device=device)
-        dist.all_reduce(faults, group=self._group)
-        if faults.item():
-            texts = all_gather_objects(text, self._group)
-            rank = next(rank for rank, each in enumerate(texts) if each)
-            raise InputError(
-                f"on rank {rank}, the {texts[rank]} Hash or clamp the ids, or add rows."
-            )
-
-    def _describe(self, fault: torch.Tensor) -> str | None:
-        found, key, value = fault.tolist()
-        if not found:
+        if self.mode == "NONE":
             return None
-        return (
-            f"feature {self._keys[key]!r} has the id {value}, but its table has "
-            f"{self._rows[key]:,} rows."
-        )
+        ids, faults = own.values(), self._heights.new_zeros(1)
+        if len(ids):
+            mode = BoundsCheckMode.IGNORE if self.mode == "IGNORE" else BoundsCheckMode.WARNING
+            torch.threshold_(ids, -1, -2)  # FBGEMM lets -1 pass, as a row that was pruned.
+            offsets = own.offsets().to(ids.dtype)
+            torch.ops.fbgemm.bounds_check_indices(self._heights, ids, offsets, mode.value, faults)
+        return None if self.mode == "IGNORE" else IdCheck(self, faults, given)
+
+
+class IdCheck:
+    """The number of ids that were out of range in one batch, on its way to the host.
+
+    It sets out before the ids do. The host waits for their sizes anyway, and then has this too.
+    """
+
+    def __init__(self, bounds: IdBounds, faults: torch.Tensor, given: KeyedJaggedTensor) -> None:
+        self._bounds, self._given, self._faults = bounds, given, faults
+        self._work: dist.Work | None = None
+        self._copied: torch.Event | None = None
+        if bounds.mode == "FATAL":
+            self._work = dist.all_reduce(
+                faults, group=bounds.mesh.group, async_op=not faults.is_cuda
+            )
+        if faults.is_cuda:
+            self._faults = faults.to("cpu", non_blocking=True)
+            self._copied = torch.accelerator.current_stream().record_event()
+
+    def finish(self) -> None:
+        """Raise on every rank if any had such an id, or warn once on this one if that is the mode."""
+        if self._work:
+            self._work.wait()
+        if self._copied and not self._copied.query():
+            self._copied.synchronize()
+        if not self._faults.item():
+            return
+        bounds = self._bounds
+        if bounds.mode == "WARNING":
+            bounds.mode = "IGNORE"
+            warn(
+                f"The {self._describe()} Such ids read and train row 0, and are not reported again."
+            )
+        elif bounds.mode == "FATAL":
+            texts = list(enumerate(all_gather_objects(self._describe(), bounds.mesh.group)))
+            rank, text = next((each for each in texts if each[1]), (0, None))
+            raise InputError(
+                f"on rank {rank}, the {text} Hash or clamp the ids, or add rows. The tables have "
+                "not trained on this batch."
+                if text
+                else "a batch has a negative length, or an id outside its table. Mend the batch."
+            )
+
+    def _describe(self) -> str | None:
+        by_feature = self._given.to_dict()
+        for feature, rows in zip(self._bounds.features, self._bounds.rows, strict=True):
+            ids = by_feature[feature].values().long()
+            if len(outside := ids[(ids < 0) | (ids >= rows)]):
+                return f"feature {feature!r} has the id {int(outside[0])}, but its table has {rows:,} rows."
+        return None

@@ -18,36 +18,39 @@ from shardwise.common.errors import InputError
 from shardwise.core.layout import Placement
 from shardwise.core.optimizer import Optimizer
 from shardwise.formats.module_facts import returns_remapped_ids
-from shardwise.kernels import local_shards
-from shardwise.kernels.collection import ShardedCollection, ShardedPooled, ShardedSequence
+from shardwise.formats.torchrec_plans.objects import parameter_sharding
+from shardwise.kernels.autograd import ordinary_tensors
+from shardwise.kernels.bags.awaitables import PendingResult
+from shardwise.kernels.bags.collisions import COLLISION_MAPS, MANAGED_TABLES
+from shardwise.kernels.bags.exchange import BagPart, sharding_env
+from shardwise.kernels.collection import Context, ShardedCollection
 from shardwise.kernels.collision_maps import settle_maps
 from shardwise.kernels.config import CollectionConfig
-from shardwise.kernels.ordering import Pending
-from shardwise.kernels.outputs import ordinary_tensors
 from shardwise.kernels.split_tensor import split_tensor
-from shardwise.runtime.private.collections import device_of, env_of, shardings_of
-from shardwise.runtime.private.wrappers import COLLISION_MAPS, MANAGED_TABLES, skip_own_exchange
+from shardwise.kernels.updating import UpdateRule
 
 
 class ShardedManagedCollision(nn.Module):
     """Takes the place of a managed-collision collection, with the same state dict."""
 
-    def __init__(self, original: nn.Module, tables: "_Managed") -> None:
+    def __init__(self, original: nn.Module, tables: "ManagedTables") -> None:
         """Shard the maps of `original`, and keep what they have learnt. Call it on every rank."""
         super().__init__()
-        unsharded = original.get_submodule(COLLISION_MAPS)
+        unsharded, mesh = original.get_submodule(COLLISION_MAPS), tables.mesh
         maps = ShardedManagedCollisionCollection(
             unsharded,
-            tables.module_sharding_plan,
-            env_of(tables),
-            device_of(tables),
-            shardings_of(tables),
+            {
+                name: parameter_sharding(placement, mesh.device.type, 1, mesh.places)
+                for name, placement in tables.placements.items()
+            },
+            sharding_env(mesh),
+            mesh.device,
+            [part.sharding for part in tables.parts if isinstance(part, BagPart)],
         )
         self.add_module(COLLISION_MAPS, maps.train(unsharded.training))
         self.add_module(MANAGED_TABLES, tables)
         self._returns_ids = tables.returns_ids = returns_remapped_ids(original)
         tables.maps = [maps]
-        skip_own_exchange(tables)
         whole = unsharded.state_dict()
         for key, tensor in maps.state_dict().items():
             if key in whole and not whole[key].is_meta:
@@ -61,7 +64,7 @@ class ShardedManagedCollision(nn.Module):
         return output if self._returns_ids else (output, None)
 
 
-class _Managed(ShardedCollection):
+class ManagedTables(ShardedCollection):
     """The tables of a managed-collision collection."""
 
     #: The sharded maps. In a list, since they are the wrapper's submodule and not this one's.
@@ -70,8 +73,10 @@ class _Managed(ShardedCollection):
     movable = False
 
     @classmethod
-    def refusal(cls, config: CollectionConfig, placements: Mapping[str, Placement]) -> str | None:
-        if config.options.get("is_weighted"):
+    def refusal(
+        cls, config: CollectionConfig[UpdateRule], placements: Mapping[str, Placement]
+    ) -> str | None:
+        if config.weighted:
             return "TorchRec's sharded maps drop the ids' weights. Make the collection unweighted"
         uses = Counter(name for t in config.tables.values() for name in t.config.feature_names)
         if shared := [name for name, count in uses.items() if count > 1]:
@@ -83,30 +88,25 @@ class _Managed(ShardedCollection):
             raise InputError("a compiled model cannot return remapped ids. Run it eagerly.")
         return super().forward(features)
 
-    def send_ids(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
+    def send_ids(self, ctx: Context, features: KeyedJaggedTensor) -> Any:
         return self.maps[0].input_dist(ctx, features)
 
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
         """Fetch nothing: the ids have no rows until the lookup."""
 
-    def as_looked_up(self, ctx: Any, dist_input: KJTList) -> KJTList:
-        ctx.remapped = self.maps[0].compute(ctx, dist_input)
+    def as_looked_up(self, ctx: Context, dist_input: KJTList) -> KJTList:
+        ctx.extra = self.maps[0].compute(ctx, dist_input)
         evicted = self.maps[0].evict().items()
         if rows := {name: each for name, each in evicted if each is not None and len(each)}:
             self._start_afresh(rows)
-        return ctx.remapped
+        return ctx.extra
 
-    def output_dist(self, ctx: Any, output: list[torch.Tensor]) -> Any:
-        return self._with_ids(super().output_dist(ctx, output), ctx)
-
-    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
-        return self._with_ids(super().compute_and_output_dist(ctx, input), ctx)
-
-    def _with_ids(self, embeddings: Pending, ctx: Any) -> Any:
+    def compute(self, ctx: Context, dist_input: KJTList) -> Any:
+        embeddings = super().compute(ctx, dist_input)
         if not self.returns_ids:
             return embeddings
         with ordinary_tensors():
-            arriving = self.maps[0].output_dist(ctx, ctx.remapped)
+            arriving = self.maps[0].output_dist(ctx, ctx.extra)
 
         def finish() -> KeyedJaggedTensor:
             with ordinary_tensors():
@@ -121,12 +121,12 @@ class _Managed(ShardedCollection):
                 }
             )
 
-        return embeddings, Pending(finish)
+        return embeddings, PendingResult(finish)
 
     @torch.no_grad()
     def _start_afresh(self, rows_by_table: Mapping[str, torch.Tensor]) -> None:
         """Draw the rows that have gone to new ids again, as TorchRec's sharded collection does."""
-        tables = local_shards.tables_of(self, "")
+        tables = self.store.tables()
         for name, rows in rows_by_table.items():
             settings, (shard,) = self.collection_config.tables[name], tables[name].shards
             fresh = shard.tensor.new_empty(len(rows), shard.tensor.shape[1])
@@ -135,12 +135,4 @@ class _Managed(ShardedCollection):
             shard.tensor.data[rows] = fresh
             if settings.optimizer.kind is Optimizer.ROWWISE_ADAGRAD:
                 shard.state["sum"].data[rows] = 0
-        local_shards.forget_cached_rows(self)
-
-
-class ManagedPooled(_Managed, ShardedPooled):
-    """The tables of a `ManagedCollisionEmbeddingBagCollection`."""
-
-
-class ManagedSequence(_Managed, ShardedSequence):
-    """The tables of a `ManagedCollisionEmbeddingCollection`."""
+        self.store.forget_copies()

@@ -1,153 +1,132 @@
-"""Pooled outputs in the model's order, whatever order the plan delivers them in."""
+"""A collection's outputs in the model's order, whatever order its parts deliver them in."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torchrec import KeyedJaggedTensor, KeyedTensor
+from torchrec import KeyedJaggedTensor
 
-from shardwise.runtime.private.collections import Deferred
-
-
-@dataclass(frozen=True)
-class Output:
-    """One feature's columns in a collection's output."""
-
-    key: str
-    #: Of the input. The key differs from it where two tables read one feature.
-    feature: str
-    dim: int
-    #: The columns arrive as sums, and the bags' lengths still have to divide them.
-    late_mean: bool = False
+from shardwise.kernels.part import Columns, Output, Part
 
 
-class Columns(NamedTuple):
-    """Some of one key's columns."""
+class PooledOrder:
+    """Joins the parts' columns into one matrix, with one copy forward and one backward."""
 
-    key: str
-    first: int
-    width: int
+    def __init__(
+        self, outputs: Sequence[Output], parts: Sequence[Part[Any]], device: torch.device
+    ) -> None:
+        dims = {output.key: output.dim for output in outputs}
+        starts = dict(zip(dims, itertools.accumulate(dims.values(), initial=0), strict=False))
+        self._stacked = [len(part.columns) if part.stacked else 0 for part in parts]
+        #: Each part's pieces: where each goes in the output, or None for padding, and its width.
+        pieces = [_pieces(part.columns, starts, dims, not part.stacked) for part in parts]
+        self._widths = [[width for _, width in each] for each in pieces]
+        flat = list(itertools.chain(*pieces))
+        shown = sorted((at, index) for index, (at, _) in enumerate(flat) if at is not None)
+        self._order = [index for _, index in shown]
+        self._output_widths = [flat[index][1] for index in self._order]
+        self._means = None
+        if any(output.late_mean for output in outputs):
+            inputs = {key: i for i, key in enumerate(key for part in parts for key in part.inputs)}
+            most = [[2**31 - 1 if output.late_mean else 1] for output in outputs]
+            columns = [index for index, output in enumerate(outputs) for _ in range(output.dim)]
+            listed = [inputs[output.key] for output in outputs], most, columns
+            self._means = [torch.tensor(each, device=device) for each in listed]
 
-
-#: What a tensor holds: matrices with a row for each sample, one after the other in memory.
-Arrival = Sequence[Sequence[Columns]]
-
-
-class Ordering:
-    """Joins blocks of columns into one tensor, with one copy forward and one backward."""
-
-    def __init__(self, outputs: Sequence[Output], arrivals: Sequence[Arrival]) -> None:
-        self.keys = [output.key for output in outputs]
-        self.dims = [output.dim for output in outputs]
-        self.mean_features = [output.feature for output in outputs if output.late_mean]
-        starts = dict(zip(self.keys, itertools.accumulate(self.dims, initial=0), strict=False))
-        dims, end = dict(zip(self.keys, self.dims, strict=True)), sum(self.dims)
-        mean_keys = [output.key for output in outputs if output.late_mean]
-        divisor_rows = {key: row for row, key in enumerate(mean_keys)}
-        #: Where each part starts in the output, and the row of `divisors` of each part of a mean.
-        targets: list[int] = []
-        self._means: dict[int, int] = {}
-
-        def cut(block: Sequence[Columns]) -> list[int]:
-            """Return the widths of a block's parts, joining columns that stay neighbours."""
-            widths: list[int] = []
-            for key, first, width in block:
-                target, padding = starts[key] + first, max(0, first + width - dims[key])
-                width -= padding
-                follows = widths and target == targets[-1] + widths[-1]
-                if follows and self._means.get(len(targets) - 1) == divisor_rows.get(key):
-                    widths[-1] += width
-                else:
-                    if key in divisor_rows:
-                        self._means[len(targets)] = divisor_rows[key]
-                    widths.append(width)
-                    targets.append(target)
-                if padding:  # It sorts behind the whole output, where it is left off.
-                    widths.append(padding)
-                    targets.append(end + len(targets))
-            return widths
-
-        self._cuts = [[cut(block) for block in arrival if block] for arrival in arrivals]
-        self._order = sorted(range(len(targets)), key=targets.__getitem__)
-        #: Each part's place in that order, and the widths in that order.
-        self._places = sorted(range(len(targets)), key=self._order.__getitem__)
-        widths = [width for cuts in self._cuts for block in cuts for width in block]
-        self._widths = [widths[part] for part in self._order]
-        #: How many parts are no padding.
-        self._shown = sum(target < end for target in targets)
-
-    def divisors(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
-        """Return the bags' lengths, a row for each of `mean_features`. Empty bags count as 1."""
-        if not self.mean_features:
-            return None
-        lengths = dict(
-            zip(features.keys(), features.lengths().split(features.stride_per_key()), strict=True)
+    def join(self, arrived: Sequence[torch.Tensor], features: KeyedJaggedTensor) -> torch.Tensor:
+        """Return the collection's matrix. `features` is the batch in the parts' order."""
+        values = (
+            arrived[0] if self._widths == [self._output_widths[:1]] else _Join.apply(self, *arrived)
         )
-        return torch.stack([lengths[key] for key in self.mean_features]).clamp(min=1).unsqueeze(2)
+        if not self._means:
+            return values
+        inputs, most, columns = self._means
+        lengths = features.lengths().view(-1, features.stride()).index_select(0, inputs)
+        divisors = torch.minimum(lengths, most).clamp_(min=1).T.to(values.dtype)
+        return values / divisors.index_select(1, columns)
 
-    def join(self, arrived: Sequence[torch.Tensor], divisors: torch.Tensor | None) -> KeyedTensor:
-        if len(self._order) == 1 and divisors is None:
-            values = arrived[0].reshape(-1, sum(self.dims))
+    def gather(self, arrived: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return the pieces of what has arrived side by side, in the model's order."""
+        pieces: list[torch.Tensor] = []
+        for tensor, widths, stacked in zip(arrived, self._widths, self._stacked, strict=True):
+            if not stacked:
+                pieces += tensor.split_with_sizes(widths, dim=1)
+                continue
+            remaining = iter(widths)
+            for block in tensor.view(stacked, -1, tensor.shape[1]).unbind():
+                shown = next(remaining)
+                whole = shown == block.shape[1]
+                pieces += [block] if whole else block.split_with_sizes([shown, next(remaining)], 1)
+        return torch.cat([pieces[index] for index in self._order], dim=1)
+
+    def scatter(self, gradient: torch.Tensor) -> list[torch.Tensor]:
+        """Undo `gather` for a gradient."""
+        shown = dict(
+            zip(self._order, gradient.split_with_sizes(self._output_widths, 1), strict=True)
+        )
+        padded = len(shown) < sum(map(len, self._widths))
+        zeros = gradient.new_zeros(len(gradient), 8) if padded else gradient
+        numbers, results = itertools.count(), []
+        for widths, stacked in zip(self._widths, self._stacked, strict=True):
+            pieces = [shown[n] if (n := next(numbers)) in shown else zeros[:, :w] for w in widths]
+            if len(pieces) == stacked:
+                results.append(torch.cat(pieces))
+            elif stacked:
+                side_by_side = torch.cat(pieces, dim=1).view(len(gradient), stacked, -1)
+                results.append(side_by_side.transpose(0, 1).flatten(0, 1))
+            else:
+                results.append(torch.cat(pieces, dim=1))
+        return results
+
+
+def _pieces(
+    columns: Sequence[Columns], starts: dict[str, int], dims: dict[str, int], merge: bool
+) -> list[tuple[int | None, int]]:
+    """Cut padding off the columns and, if `merge`, join those that stay neighbours."""
+    pieces: list[tuple[int | None, int]] = []
+    for key, first, width in columns:
+        at, shown = starts[key] + first, min(width, dims[key] - first)
+        if merge and pieces and (last := pieces[-1][0]) is not None and last + pieces[-1][1] == at:
+            pieces[-1] = last, pieces[-1][1] + shown
         else:
-            values = _Join.apply(self, divisors, *arrived)
-        return KeyedTensor(keys=self.keys, length_per_key=self.dims, values=values)
-
-    def gather(self, arrived: Sequence[torch.Tensor], divisors: Any) -> torch.Tensor:
-        parts: list[torch.Tensor] = []
-        for tensor, cuts in zip(arrived, self._cuts, strict=True):
-            for block, widths in zip(_blocks(tensor.flatten(), cuts), cuts, strict=True):
-                parts += block.split_with_sizes(widths, dim=1)
-        self._divide(parts, divisors)
-        return torch.cat([parts[index] for index in self._order[: self._shown]], dim=1)
-
-    def scatter(self, gradient: torch.Tensor, divisors: Any, targets: list[torch.Tensor]) -> None:
-        """Undo `gather` for a gradient, into tensors like those that arrived."""
-        ordered = list(gradient.split_with_sizes(self._widths[: self._shown], dim=1))
-        ordered += [gradient.new_zeros(len(gradient), n) for n in self._widths[self._shown :]]
-        parts = [ordered[place] for place in self._places]
-        self._divide(parts, divisors)
-        remaining = iter(parts)
-        for target, cuts in zip(targets, self._cuts, strict=True):
-            for block, widths in zip(_blocks(target.view(-1), cuts), cuts, strict=True):
-                torch.cat(list(itertools.islice(remaining, len(widths))), dim=1, out=block)
-
-    def _divide(self, parts: list[torch.Tensor], divisors: Any) -> None:
-        for index, row in self._means.items():
-            parts[index] = parts[index] / divisors[row]
+            pieces.append((at, shown))
+        if shown < width:
+            pieces.append((None, width - shown))
+    return pieces
 
 
 class _Join(torch.autograd.Function):
-    """One node for autograd, where `split` and `cat` would track each part and copy it twice."""
+    """One node for autograd, where `split` and `cat` would track each piece and copy it twice."""
 
     @staticmethod
-    def forward(ctx: Any, ordering: Ordering, divisors: Any, *arrived: Any) -> torch.Tensor:
-        ctx.ordering, ctx.divisors, ctx.shapes = ordering, divisors, [a.shape for a in arrived]
-        return ordering.gather(arrived, divisors)
+    def forward(ctx: Any, order: PooledOrder, *arrived: torch.Tensor) -> torch.Tensor:
+        ctx.order = order
+        return order.gather(arrived)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = [gradient.new_empty(shape) for shape in ctx.shapes]
-        ctx.ordering.scatter(gradient, ctx.divisors, gradients)
-        return None, None, *gradients
+        return None, *ctx.order.scatter(gradient)
 
 
-def _blocks(flat: torch.Tensor, cuts: list[list[int]]) -> list[torch.Tensor]:
-    widths = [sum(each) for each in cuts]
-    samples = len(flat) // sum(widths)
-    blocks = flat.split_with_sizes([samples * width for width in widths])
-    return [block.view(samples, width) for block, width in zip(blocks, widths, strict=True)]
-
-
-class Pending(Deferred):
-    """An output that is waited for at its first use, so that dense layers overlap its exchange."""
-
-    def __init__(self, finish: Callable[[], Any]) -> None:
-        super().__init__()
-        self._finish, self._finished = finish, None
-
-    def finish(self) -> Any:
-        if self._finished is None:  # A forward hook may have waited already.
-            self._finished = self._finish()
-        return self._finished
+def sequence_rows(
+    outputs: Sequence[Output],
+    parts: Sequence[Part[Any]],
+    arrived: Sequence[torch.Tensor],
+    features: KeyedJaggedTensor,
+) -> list[torch.Tensor]:
+    """Return the rows of each output of a sequence collection, whose tables share one width."""
+    dim, counts = outputs[0].dim, iter(features.length_per_key())
+    by_key: dict[str, dict[int, torch.Tensor]] = {output.key: {} for output in outputs}
+    for part, rows in zip(parts, arrived, strict=True):
+        if rows.shape[1] > dim:
+            rows = rows[:, :dim].contiguous()
+        blocks = rows.split(list(itertools.islice(counts, len(part.columns))))
+        for (key, first, width), block in zip(part.columns, blocks, strict=True):
+            by_key[key][first] = (
+                block if min(width, dim) <= dim - first else block[:, : dim - first]
+            )
+    return [
+        shards[0] if len(shards) == 1 else torch.cat([shards[n] for n in sorted(shards)], dim=1)
+        for shards in by_key.values()
+    ]

@@ -26,6 +26,12 @@ class LocalShard:
         """The rectangle that this shard covers."""
         return Shard(HERE, self.offset, tuple(self.tensor.shape))
 
+    def without_padding(self, dim: int) -> "LocalShard":
+        """Return the shard without the columns that lie past its table's width."""
+        shown = slice(dim - self.offset[1])
+        state = {name: each[:, shown] for name, each in self.state.items()}
+        return LocalShard(self.offset, self.tensor[:, shown], state)
+
     def holds(self, part: Shard) -> bool:
         """Return whether all of `part` lies in this shard."""
         return part.overlap(self.bounds) == part
@@ -46,7 +52,12 @@ class SplitTensor:
 
     def view(self, part: Shard) -> torch.Tensor:
         """Return the values under `part`, which must lie in one of this rank's shards."""
-        return next(shard for shard in self.shards if shard.holds(part)).view(part)
+        if not (shard := next((each for each in self.shards if each.holds(part)), None)):
+            raise InputError(
+                "the state dict was sharded under another plan. Collect it with full_state_dict(), "
+                "or save a checkpoint and load it."
+            )
+        return shard.view(part)
 
 
 def split_tensor(tensor: torch.Tensor) -> SplitTensor:

@@ -14,8 +14,8 @@ from shardwise.devices.cluster import Cluster
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import POINT_TO_POINT
 from shardwise.estimators.work import COLLECTIVES
-from shardwise.kernels.dedup.transport import AllToAll
 from shardwise.kernels.mesh import rank_device
+from shardwise.kernels.rows.wire import Wire
 from shardwise.measure.fit import fitted_links
 from shardwise.measure.timing import Trial, max_over_ranks, stopwatch
 
@@ -91,7 +91,7 @@ def _trial(case: CollectiveCase, group: dist.ProcessGroup) -> Trial:
         "reduce_scatter": lambda: dist.reduce_scatter_tensor(part, whole, group=group),
         "all_gather": lambda: dist.all_gather_into_tensor(whole, part, group=group),
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
-        POINT_TO_POINT: lambda: AllToAll(whole, sizes, sizes, group).wait(),
+        POINT_TO_POINT: lambda: Wire(group).start(whole, sizes, sizes).wait(),
     }
 
     def trial() -> tuple[float, ...]:

@@ -17,9 +17,9 @@ from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.formats.collections import Collection, find_collections
 from shardwise.formats.modules import tables_of
-from shardwise.measure.batches import arguments_of, moved, tensors_in
 from shardwise.measure.timing import stopwatch
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, samples_in
+from shardwise.training.batches import arguments_of, moved, tensors_in
 from shardwise.training.dense import materialize
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
@@ -163,7 +163,7 @@ class DenseLayers:
         copies = {id(value): value for value in attributes if isinstance(value, dist.ProcessGroup)}
         copies |= {id(each.replaced): each for each in self._stand_ins}
         self.module = copy.deepcopy(module, copies).train(train)
-        materialize(self.module, device)
+        materialize(self.module, device, guess=True)
         self._args: tuple[object, ...] = ()
         self._kwargs: dict[str, object] = {}
 

@@ -29,7 +29,7 @@ from shardwise.training.shard import shard
 _DENSE_FEATURES = 13
 #: Assumed, to keep the dense part small: the vectors that interact, and their width.
 _VECTORS, _WIDTH = 8, 16
-_DENSE_LR = 3e-3
+_TABLE_LR, _DENSE_LR = 0.01, 3e-3
 
 
 class Sample(NamedTuple):
@@ -88,7 +88,7 @@ class Trainer:
     def __init__(self, plan: Plan, compile: bool = False) -> None:
         torch.manual_seed(dist.get_rank())
         self._model, self._rng = plan.model, np.random.default_rng([1, dist.get_rank()])
-        self.sharded = shard(DLRM(plan.model), plan, compile=compile)
+        self.sharded = shard(DLRM(plan.model), plan, compile=compile, lr=_TABLE_LR)
         if not plan.model.inference:
             self._optimizer = optimizer(self.sharded, torch.optim.Adam, lr=_DENSE_LR)
         self.losses: list[float] = []

@@ -70,7 +70,9 @@ def measure(
 
 def _time_plans(plans: Sequence[Plan], steps: int) -> list[list[float]]:
     pin_rank()
-    runners = [EmbeddingStep(shard(Tables(plan.model), plan), plan.model) for plan in plans]
+    runners = [
+        EmbeddingStep(shard(Tables(plan.model), plan, lr=0.01), plan.model) for plan in plans
+    ]
     times = take_turns([runner.time_ms for runner in runners], WARMUP_STEPS + steps)
     return [each[WARMUP_STEPS:] for each in times]
 

@@ -143,5 +143,5 @@ def _step_trial(plan: Plan) -> Trial:
     from shardwise.training.shard import shard
 
     plan = with_plain_names(plan)
-    step = EmbeddingStep(shard(Tables(plan.model), plan), plan.model)
+    step = EmbeddingStep(shard(Tables(plan.model), plan, lr=0.01), plan.model)
     return lambda: (max_over_ranks(step.time_ms()),)

@@ -12,7 +12,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.estimators.skew import curve_of
-from shardwise.measure.batches import arguments_of
+from shardwise.training.batches import arguments_of
 from tests.job import jobs
 from tests.ranks import on_ranks
 

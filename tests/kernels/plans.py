@@ -7,11 +7,18 @@ from shardwise.estimators.costing import cost_plan
 
 
 def place(table, sharding, ranks, widths=None):
-    """A sharding type may end in "+dedup"."""
-    name, _, dedup = sharding.partition("+")
+    """A sharding type may end in "+dedup", "+lookahead" and "+per_host"."""
+    name, *flags = sharding.split("+")
     sharding = Sharding(name)
     kernel = rules.resident_kernel(table, sharding)
-    layout = Layout(sharding, kernel, widths or (table.dim,), dedup=bool(dedup))
+    layout = Layout(
+        sharding,
+        kernel,
+        widths or (table.dim,),
+        dedup=bool(flags),
+        lookahead="lookahead" in flags,
+        per_host="per_host" in flags,
+    )
     return Placement(table.name, table.rows, layout, tuple(ranks))
 
 

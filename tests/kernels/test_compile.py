@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 import shardwise as sw
-from shardwise.kernels import compiled
+from shardwise.kernels import compile as compiled
 from tests.kernels.towers import (
     Tower,
     assert_same_weights,

@@ -11,8 +11,8 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.streamable import Pipelineable
 
 import shardwise as sw
-from shardwise.kernels.dedup import expansion, requests, rows, sharding, transport
-from shardwise.measure.comparison import compare
+from shardwise.kernels.row_part import RowPart
+from shardwise.kernels.rows.wire import Wire
 from tests.kernels import towers, twins
 from tests.kernels.plans import plan_of
 from tests.kernels.test_matrix import OPTIMIZERS, assert_matches, legal_plan
@@ -53,22 +53,10 @@ def test_every_layout_and_pooling_trains_as_unsharded(optimizer):
     assert_matches(plan)
 
 
-def as_on_an_accelerator(plan):
-    with (
-        mock.patch.object(sharding, "PER_TABLE_KERNELS", set()),
-        mock.patch.object(transport, "start_pairwise", transport.start_collective),
-        mock.patch.object(rows, "expand", expansion.expand_with_torch),
-        mock.patch.object(requests, "_integer_type", lambda _: torch.int64),
-    ):
-        return compare(plan, 3)
-
-
-def test_the_operators_that_accelerators_use_on_ranks_that_own_little():
+def test_ranks_that_own_little():
     poolings = [{}, {"pooling": "mean"}, {"weighted": True}, {"pooling": "none"}]
     cases = [(layout, fields) for layout in THREE_RANKS[:3] for fields in poolings]
     plan = plan_of([*cases, (THREE_RANKS[3], {})], 3, optimizer="adagrad")
-    found = on_ranks(as_on_an_accelerator, 3, plan)[0]
-    assert max(max(each) for each in found.values()) <= 1e-5
     assert_matches(plan)
 
 
@@ -169,7 +157,7 @@ def moved_and_resumed(folder):
     for layouts in (same_shards, {"b": TOWER[1], "c": TOWER[0], "t": TOWER[1]}):
         pair.train()
         pair.reshard(twins.plan_of(layouts))
-        assert any(isinstance(m, rows.RowDist) for m in pair.sharded.module.bags._output_dists)
+        assert any(isinstance(part, RowPart) for part in pair.sharded.module.bags.parts)
     pair.train()
     sw.save_checkpoint(pair.sharded, folder, pair.optimizer)
     resumed = twins.Pair(twins.plan_of(same_shards), pair.twin)
@@ -188,10 +176,10 @@ def values_sent():
     sharded = sw.shard(module, towers.plan_of_module(module, [("table_wise+dedup", [1])]))
     ids = torch.tensor([3, 3, 7, 3, 7, 7, 9, 3])
     batch = torchrec.KeyedJaggedTensor(["a", "b"], ids, lengths=torch.ones_like(ids))
-    with mock.patch.object(rows, "AllToAll", wraps=transport.AllToAll) as exchange:
+    with mock.patch.object(Wire, "start", autospec=True, side_effect=Wire.start) as start:
         sharded(batch).values().sum().backward()
-    return [call.args[1] for call in exchange.call_args_list]
+    return [call.args[2] for call in start.call_args_list if call.args[1].is_floating_point()]
 
 
 def test_a_row_that_two_features_share_travels_once_each_way():
-    assert on_ranks(values_sent, 2) == [[[0, 0], [0, 3 * 8]], [[3 * 8, 3 * 8], [0, 3 * 8]]]
+    assert on_ranks(values_sent, 2) == [[[0, 0], [0, 3]], [[3, 3], [0, 3]]]

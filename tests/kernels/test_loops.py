@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import mmap
 import sys
 import warnings
@@ -19,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from shardwise.common.errors import ShardwiseWarning
 from shardwise.kernels.agreement import all_gather_objects
-from shardwise.runtime.private.collections import kernels_of
 from tests.kernels import towers
 from tests.kernels.towers import (
     DIM,
@@ -41,7 +39,7 @@ OTHER = [REPLICATED, ("table_wise+dedup", [0]), ("row_wise", [0, 1]), *[("table_
 class Pair:
     """A module under Adagrad, sharded and unsharded. `loss(model, rank)` is one rank's loss."""
 
-    def __init__(self, module=None, layouts=MIXED, in_step=False, **options):
+    def __init__(self, module=None, layouts=MIXED, in_step=None, **options):
         module = module or Tower()
         self.whole = copy.deepcopy(module)
         plan = plan_of_module(module, layouts, optimizer="adagrad")
@@ -107,7 +105,7 @@ def check_a_model_called_twice_is_updated_once():
 
 
 def check_backward_passes_may_come_late_and_again():
-    pair = Pair()
+    pair = Pair(in_step=False)
     first, second = (pair.sharded(batch(step)) for step in range(2))
     first.backward(retain_graph=True)
     second.backward()
@@ -163,7 +161,6 @@ def check_a_layer_may_be_unfrozen_midway():
     module = Tower()
     module.gate.requires_grad_(False)
     pair = Pair(module)
-    pair.optimizer.dense.add_param_group({"params": list(module.gate.parameters())})
     for step in range(2):
         pair.backward(on(step))
         pair.step()
@@ -205,7 +202,7 @@ def check_no_sync_accumulates_and_a_step_or_zero_grad_ends_that():
 
 
 def check_a_scaler_unscales_and_skips_on_every_rank():
-    pair = Pair(in_step=True)
+    pair = Pair()
     scaler = torch.amp.GradScaler(pair.sharded.device.type)
 
     def overflow(_, __, output):  # For one table, which the other rank holds. All else is finite.
@@ -221,7 +218,7 @@ def check_a_scaler_unscales_and_skips_on_every_rank():
         if step == 2:
             scaler.unscale_(pair.optimizer)
             listed = [each for group in pair.optimizer.param_groups for each in group["params"]]
-            assert sw.clip_grad_norm_(listed, 1e9) == sw.clip_grad_norm_(pair.sharded, 1e9)
+            assert sw.clip_grad_norm_(listed, 1e9) == sw.clip_grad_norm_(pair.sharded, 1e9) < 99
         scaler.step(pair.optimizer)
         scaler.update()
         pair.optimizer.zero_grad()
@@ -237,7 +234,7 @@ def check_a_scaler_unscales_and_skips_on_every_rank():
 def check_a_gradient_that_an_fp16_wire_clips_counts_as_an_overflow():
     module = Tower().bags
     sharded = sw.shard(module, plan_of_module(module, OTHER, wire_dtype="fp16"))
-    optimizer = sw.optimizer(sharded, update_in_step=True)
+    optimizer = sw.optimizer(sharded, lr=0.1)
     scaler = torch.amp.GradScaler(sharded.device.type, init_scale=2.0**17)
     scaler.scale(sharded(batch(0))["b@x"].sum().to(sharded.device)).backward()
     scaler.step(optimizer)
@@ -246,21 +243,21 @@ def check_a_gradient_that_an_fp16_wire_clips_counts_as_an_overflow():
     assert_same_weights(sharded, Tower().bags)
 
 
-def check_a_scaler_is_refused_where_tables_update_in_the_backward_pass():
-    for ordinary in (False, True):
-        pair = Pair()
-        optimizer = torch.optim.SGD(pair.sharded.parameters()) if ordinary else pair.optimizer
-        scaler = torch.amp.GradScaler(pair.sharded.device.type, init_scale=2.0)
-        with warnings.catch_warnings(action="ignore"):
-            scaler.scale(pair.sharded(batch(0)).to(pair.sharded.device)).backward()
-        with pytest.raises(sw.InputError, match="update_in_step=True"):
-            scaler.step(optimizer)
-    del scaler
-    gc.collect()
+def check_a_scaled_gradient_never_reaches_tables_that_update_in_the_backward_pass():
+    pair = Pair(in_step=False)
+    pair.backward(on(0))
+    pair.step()
+    scaler = torch.amp.GradScaler(pair.sharded.device.type, init_scale=2.0)
+    with pytest.raises(sw.InputError, match="update_in_step=True"):
+        scaler.scale(pair.sharded(batch(1)).to(pair.sharded.device)).backward()
+    pair.optimizer.zero_grad()
+    pair.backward(on(2))
+    pair.step()
+    pair.check()
 
 
 def check_a_learning_rate_set_before_the_step_counts():
-    pair = Pair(in_step=True)
+    pair = Pair()
     pair.backward(on(0))
     for optimizer in (pair.optimizer, *pair.reference):
         for group in optimizer.param_groups:
@@ -269,15 +266,16 @@ def check_a_learning_rate_set_before_the_step_counts():
     pair.check()
 
 
-def check_a_reshard_before_the_backward_pass_loses_no_update():
+def check_a_loss_from_before_a_reshard_is_refused():
     pair = Pair()
     old = pair.sharded.module.bags
     loss = pair.sharded(batch(0))
     with torch.inference_mode():
         sw.reshard(pair.sharded, plan_of_module(pair.whole, OTHER, optimizer="adagrad"))
-        pair.check()
-    (loss + pair.sharded(batch(1))).backward()
-    pair.backward_whole(on(0, 1))
+    with pytest.raises(sw.InputError, match="since this loss was computed"):
+        loss.backward()
+    pair.optimizer.zero_grad()
+    pair.backward(on(1))
     pair.step()
     pair.check()
     with pytest.raises(sw.InputError, match="has replaced this collection"):
@@ -287,13 +285,13 @@ def check_a_reshard_before_the_backward_pass_loses_no_update():
 def check_only_updates_count_as_steps():
     module = Tower().bags
     plan = plan_of_module(module, [("row_wise", [0, 1])] * 4, optimizer="rowwise_adagrad")
-    sharded = sw.shard(module, plan)
+    sharded = sw.shard(module, plan, lr=0.1)
     with torch.inference_mode():
         sharded(batch(0)).values()
     towers.train(sharded, range(2))
     (sharded(batch(0)).values().sum() + sharded(batch(1)).values().sum()).backward()
     sharded(batch(0)).values()
-    assert {int(kernel.emb_module.iter) for kernel in kernels_of(sharded.module)} == {3}
+    assert {kernel.steps for part in sharded.module.parts for kernel in part.kernels} == {3}
 
 
 def check_an_id_out_of_range_has_one_outcome_for_each_table():
@@ -314,8 +312,8 @@ def check_an_id_out_of_range_has_one_outcome_for_each_table():
 
     given = ids(9, 13, 20, -1)
     for layout in (REPLICATED, ("row_wise", [0, 1]), ("row_wise+dedup", [0, 1]), MIXED[0]):
-        with pytest.warns(ShardwiseWarning, match="'f@small' has the id 13, but its table has 10"):
-            model = sharded(layout)
+        with pytest.warns(ShardwiseWarning, match="'f' has the id 13, but its table has 10"):
+            model = sharded(layout, bounds_check_mode=BoundsCheckMode.WARNING)
             rows = [model(given).values()[:, ::4].tolist() for _ in range(2)]
         assert rows[0] == [[9, 9], [0, 13], [0, 0], [0, 0]]
     assert given.values().tolist() == [9, 13, 20, -1]
@@ -325,10 +323,11 @@ def check_an_id_out_of_range_has_one_outcome_for_each_table():
             .values()
             .any()
         )
-    strict = sharded(REPLICATED, bounds_check_mode=BoundsCheckMode.FATAL)
-    with pytest.raises(sw.InputError, match="on rank 1, the feature 'f@small' has the id 10"):
-        strict(ids(9 + dist.get_rank()))
-    assert strict(ids(9)).values().min() == 9
+    for layout in (REPLICATED, ("row_wise", [0, 1]), ("row_wise+lookahead", [0, 1])):
+        strict = sharded(layout, lr=1.0)
+        with pytest.raises(sw.InputError, match="on rank 1, the feature 'f' has the id 10"):
+            strict(ids(9 + dist.get_rank())).values().sum().backward()
+        assert strict(ids(0, 9)).values()[:, 0].tolist() == [0, 9]
 
 
 def check_sequences_keep_each_features_own_bags():
@@ -354,7 +353,7 @@ def reshard_again_and_again():
     config = torchrec.EmbeddingBagConfig(60_000, 64, "t", feature_names=["a"])
     module = torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
     plans = [plan_of_module(module, [each], optimizer="adagrad") for each in OTHER[:3]]
-    sharded, sizes, losses = sw.shard(module, plans[-1]), [], []
+    sharded, sizes, losses = sw.shard(module, plans[-1], lr=0.1), [], []
     for plan in plans * 4:
         sw.reshard(sharded, plan)
         sizes.append(resident_mib())
@@ -368,13 +367,6 @@ def test_resident_memory_does_not_grow_with_reshards():
     on_ranks(reshard_again_and_again, 2, device_type="cpu")
 
 
-def run(names):
-    for name in names:
-        try:
-            globals()[name]()
-        except BaseException as error:
-            raise AssertionError(f"{name}: {error!r}") from error
-
-
-def test_ordinary_loops_train_to_the_unsharded_weights():
-    on_ranks(run, 2, [name for name in globals() if name.startswith("check_")], timeout_s=280)
+@pytest.mark.parametrize("name", [name for name in list(globals()) if name.startswith("check_")])
+def test_on_two_ranks(name):
+    on_ranks(globals()[name], 2)

@@ -96,7 +96,7 @@ def through_every_door(kind, folder):
         if loaded := sw.full_state_dict(other):
             torch.testing.assert_close(loaded, dict(whole.state_dict()))
     for table in local_shards.local_tables(other):
-        assert not table.parameter[..., table.shape[1] :].any()
+        assert not table.parameter.detach()[..., table.shape[1] :].any()
     optimizer = sw.optimizer(other)
     state = optimizer.state_dict()
     for key, kinds in state["state"].items():
@@ -119,7 +119,7 @@ def decay_under_a_schedule():
         options = {"eps": 0.3, "weight_decay": 0.2, "weight_decay_mode": mode}
         sharded = sw.shard(copy.deepcopy(whole), plan, **options)
         for step, lr in enumerate([0.1, 0.05]):
-            sw.optimizer(sharded).param_groups[0]["lr"], weight.grad = lr, None
+            sharded.fused_optimizer.param_groups[0]["lr"], weight.grad = lr, None
             batches = [draw_batch(plan.model, np.random.default_rng([step, r])) for r in range(2)]
             sharded(batches[dist.get_rank()])[0].sin().sum().backward()
             sum(whole(batch)[0].sin().sum() / 2 for batch in batches).backward()

@@ -1,9 +1,4 @@
-"""Each refusal in `core.rules`, against what plain DistributedModelParallel does with that plan.
-
-If one of these fails, TorchRec has fixed something, and the rule can go.
-"""
-
-import re
+"""Layouts that are refused, and those that only `shard` gets right, beside plain TorchRec."""
 
 import numpy as np
 import pytest
@@ -18,46 +13,30 @@ from shardwise.formats.torchrec_plans.objects import to_torchrec
 from shardwise.measure.synthetic import Tables, draw_batch
 from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 from tests.kernels.plans import plan_of
+from tests.kernels.test_matrix import assert_matches
 from tests.ranks import on_ranks
 
 WHOLE, ROWS = ("table_wise", [0]), ("row_wise", [0, 1])
 MEAN, SEQUENCE = {"pooling": "mean"}, {"pooling": "none"}
-WRONG = "wrong numbers"
-#: What the rule says, and what TorchRec does: wrong numbers, or a pattern of its error. The first
-#: table is the one at fault.
+#: By what the rule says. The first table is the one at fault.
 REFUSED = {
-    "multiple of 4": (
-        "local_cols=(18|6) not divisible by 4",
-        [(("column_wise", [0, 1], (18, 6)), {})],
-    ),
-    "empty shard": ("must be a GPU or MTIA tensor", [(ROWS, {"rows": 1})]),
-    "no fused Adam": ("adam is not supported in CPU mode", [(WHOLE, {"optimizer": "adam"})]),
-    "no BF16": ("not implemented for 'BFloat16'", [(WHOLE, {"dtype": "bf16"})]),
-    "sequence tables run only": (
-        "Sharding not supported table_row_wise",
-        [(("table_row_wise", [0, 1]), SEQUENCE)],
-    ),
-    # The ranks disagree on a message's size. Either a rank crashes or torch's check comes first.
-    "equally wide": (
-        "killed by signal (6|11) |Split sizes doesn't match total dim 0 size",
-        [(("column_wise", [0, 1], (16, 8)), SEQUENCE)],
-    ),
+    "multiple of 4": [(("column_wise", [0, 1], (18, 6)), {})],
+    "empty shard": [(ROWS, {"rows": 1})],
+    "no fused Adam": [(WHOLE, {"optimizer": "adam"})],
+    "no BF16": [(WHOLE, {"dtype": "bf16"})],
+    "sequence tables run only": [(("table_row_wise", [0, 1]), SEQUENCE)],
+    "equally wide": [(("column_wise", [0, 1], (16, 8)), SEQUENCE)],
 }
+#: TorchRec computes wrong numbers under the first two, and fails under the others.
 ONLY_SHARD = {
-    "wrong means": (WRONG, [(("grid_shard", [0, 1, 0, 1], (12, 12)), MEAN)]),
-    "width of 11": ("local_cols=11 not divisible by 4", [(WHOLE, {"dim": 11})]),
-    "pools a sequence table's rows": (
-        "expects split_sizes to sum exactly to 6",
-        [(("data_parallel", [0, 1]), SEQUENCE)],
-    ),
-    "other tables too": (WRONG, [(ROWS, MEAN), (WHOLE, {})]),
-    "all of a sequence collection's": (
-        "Mixed dimension tables only supported for pooling",
-        [
-            (("column_wise", [0, 1], (12, 12)), SEQUENCE),
-            (("column_wise", [0] * 3, (8,) * 3), SEQUENCE),
-        ],
-    ),
+    "wrong means": [(("grid_shard", [0, 1, 0, 1], (12, 12)), MEAN)],
+    "other tables too": [(ROWS, MEAN), (WHOLE, {})],
+    "width of 11": [(WHOLE, {"dim": 11})],
+    "pools a sequence table's rows": [(("data_parallel", [0, 1]), SEQUENCE)],
+    "all of a sequence collection's": [
+        (("column_wise", [0, 1], (12, 12)), SEQUENCE),
+        (("column_wise", [0] * 3, (8,) * 3), SEQUENCE),
+    ],
 }
 
 
@@ -74,35 +53,26 @@ def stock_matches(plan):
     return all(torch.allclose(got[key], expected[key], atol=1e-5) for key in expected)
 
 
-def stock_outcome(plan):
-    """What plain TorchRec does on CPU ranks: "right", `WRONG`, or the message of its failure."""
-    try:
-        matches = on_ranks(stock_matches, 2, plan, timeout_s=100, device_type="cpu")
-    except sw.ShardwiseError as error:
-        return str(error)
-    return "right" if all(matches) else WRONG
-
-
 def test_torchrec_is_right_under_a_plan_that_no_rule_refuses():
     plan = plan_of([(ROWS, {}), (WHOLE, MEAN), (("column_wise", [1, 0], (12, 12)), SEQUENCE)])
     plan.validate()
-    assert stock_outcome(plan) == "right"
+    assert all(on_ranks(stock_matches, 2, plan, device_type="cpu"))
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_a_refused_plan_really_goes_wrong(reason):
-    outcome, cases = REFUSED[reason]
-    plan = plan_of(cases)
+def test_a_layout_that_no_kernel_runs_is_refused(reason):
     with pytest.raises(sw.InputError, match=reason):
-        plan.validate()
-    assert re.search(outcome, stock_outcome(plan))
+        plan_of(REFUSED[reason]).validate()
 
 
 @pytest.mark.parametrize("reason", ONLY_SHARD)
 def test_what_only_shard_gets_right_is_kept_from_torchrec(reason):
-    outcome, cases = ONLY_SHARD[reason]
-    plan = plan_of(cases)
-    plan.validate()
+    plan = plan_of(ONLY_SHARD[reason])
     table, layout = plan.model.tables[0], plan.tables[0].layout
     assert reason in rules.stock_refusal(table, layout, plan.model, plan.cluster.kind)
-    assert re.search(outcome, stock_outcome(plan))
+    assert_matches(plan)
+
+
+@pytest.mark.parametrize("reason", list(ONLY_SHARD)[:2])
+def test_torchrec_still_computes_wrong_numbers_there(reason):
+    assert not all(on_ranks(stock_matches, 2, plan_of(ONLY_SHARD[reason]), device_type="cpu"))

@@ -13,8 +13,7 @@ from torchrec.optim import RowWiseAdagrad
 
 import shardwise as sw
 from shardwise.common.errors import ShardwiseWarning
-from shardwise.kernels.plain_lookup import plain_lookup
-from shardwise.runtime.private.collections import kernels_of
+from shardwise.kernels.tables import replicated
 from tests.kernels import towers
 from tests.kernels.plans import plan_for
 from tests.kernels.towers import (
@@ -125,8 +124,11 @@ def check_a_meta_module_is_initialised():
     module.scale = nn.ParameterList([nn.Parameter(torch.empty(3, 3, device="meta"))])
     module.tied = nn.Linear(towers.DIM, 1, device="meta")
     module.tied.weight = module.gate.weight
-    with pytest.warns(ShardwiseWarning, match="scale.0 came from the meta device"):
-        sharded = sw.shard(module, plan_of_module(module))
+    with pytest.raises(sw.InputError, match=r"scale\.0 came from the meta device"):
+        sw.shard(module, plan_of_module(module))
+    assert module.head.weight.is_meta and isinstance(module.bags, torchrec.EmbeddingBagCollection)
+    module.scale.reset_parameters = lambda: nn.init.normal_(module.scale[0])
+    sharded = sw.shard(module, plan_of_module(module))
     assert shapes == [(19, 16)] * 4
     assert module.again is module.bags
     assert module.tied.weight is module.gate.weight
@@ -201,13 +203,13 @@ def check_a_plan_for_gpus_runs_on_cpu_ranks():
     assert_same_weights(sw.shard(Tower().bags, offloaded), whole)
 
 
-def check_the_plain_lookup_for_odd_widths_equals_fbgemms():
-    module = Tower().bags
-    sharded = sw.shard(module, plan_of_module(module, REPLICATED))
-    for kernel in kernels_of(sharded.module):
-        features = batch(0, keys=towers.FEATURES[: len(kernel._feature_table_map)], weighted=True)
-        inputs = (features.values(), features.offsets(), features.weights())
-        torch.testing.assert_close(plain_lookup(kernel, *inputs), kernel.emb_module(*inputs))
+def check_replicas_that_fbgemm_cannot_look_up_train_alike():
+    replicated.fbgemm_looks_up = lambda *_: False
+    whole, module = Tower(), Tower()
+    sharded = sw.shard(module, plan_of_module(module, REPLICATED * 2))
+    train(sharded, range(2), sw.optimizer(sharded, lr=0.1))
+    train_whole(whole, range(2), SGD(whole.parameters(), lr=0.1))
+    assert_same_weights(sharded, whole)
 
 
 def check_what_would_go_wrong_is_refused_on_every_rank():
@@ -230,7 +232,7 @@ def check_what_would_go_wrong_is_refused_on_every_rank():
     refused("hosts of 1 ranks", plan=plan_for(plan.model, [("table_row_wise", [1])] * 4, 2, 1))
     refused("no fused Adam on CPU", with_optimizer(bags(), torch.optim.Adam))
     refused("would ignore momentum=0.9", with_optimizer(bags(), SGD, momentum=0.9))
-    refused("replicated table would ignore gradient_clipping", gradient_clipping=True)
+    refused("would ignore max_norm", max_norm=1.0)
     refused("no option 'nesterow'.*'nesterov'", nesterow=True)
     refused("0 or more", lr=float("nan"))
     refused("lr would have no effect", with_optimizer(bags(), SGD), lr=0.1)

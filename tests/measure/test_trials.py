@@ -101,7 +101,7 @@ def test_verify_checks_a_large_gpu_plan_here_and_says_what_it_could_not(saved, c
 
 
 def compare_with_means_left_undivided(*args):
-    ordering.Ordering.divisors = lambda self, features: features.lengths().new_ones(1, 1, 1)
+    ordering.PooledOrder.join = lambda self, arrived, features: ordering._Join.apply(self, *arrived)
     return comparison.compare(*args)
 
 

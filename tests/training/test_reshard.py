@@ -163,7 +163,6 @@ def rate_set_through_torchrec():
         for group in fused.param_groups:
             group["lr"] = rate
         pair.twin.lr = rate
-        fused.step()
         pair.reshard(plan)
         pair.train()
     pair.check()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwise.runtime.private.virtual_tensor import VirtualTensor, tree_leaves, tree_map_only
+from shardwise.kernels.torch_private import tree_leaves, tree_map_only
 
 #: Beside torch's pointwise operators, those whose result for a row depends on that row alone.
 _ROW_BY_ROW = {
@@ -58,8 +58,21 @@ class Run:
     saw_outside: bool = False
 
 
-class RowWindow(VirtualTensor):
-    """Some consecutive rows of a tensor whose first dimension runs over a table's rows."""
+class RowWindow(torch.Tensor):
+    """Some consecutive rows of a tensor whose first dimension runs over a table's rows.
+
+    It has a shape and no memory. torch documents this way of extending it, under private names.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], held: torch.Tensor, *_: object) -> "RowWindow":
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        return first.apply(func, args, kwargs or {})
 
     def __init__(
         self, shape: Sequence[int], held: torch.Tensor, top: int, base: int, run: Run

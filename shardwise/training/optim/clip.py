@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise.common.errors import InputError
 from shardwise.kernels.local_shards import in_backward_optimizer
+from shardwise.kernels.tables.store import TableStore
+from shardwise.kernels.tables.weight import GuardedParameter
+from shardwise.kernels.updating import GradientHolder
+from shardwise.training.optim.updates import Updates
 
 #: torch.nn.utils.clip_grad_norm_ adds this to the norm.
 _EPSILON = 1e-6
@@ -26,8 +29,9 @@ def clip_grad_norm_(
     """Scale the gradients so that their joint norm is at most `max_norm`, and return the old norm.
 
     Call it on every rank, with a model or its parameters. Plain tensors count once, as the same on
-    every rank. Tables with a fused optimizer, as all of `shard`'s have, are neither counted nor
-    clipped. If the norm is not finite, the gradients are left as they are.
+    every rank. A table counts with the true norm of its rows' summed gradients, unless it has
+    updated in the backward pass already. If the norm is not finite, the gradients are left as they
+    are.
 
     Args:
         parameters: A model, one of its parameters, or several.
@@ -38,7 +42,8 @@ def clip_grad_norm_(
         The norm before clipping, the same on every rank.
 
     Raises:
-        InputError: If `max_norm` is negative, or `norm_type` is not positive.
+        InputError: If `max_norm` is negative, `norm_type` is not positive, or only some of a
+            collection's tables are given.
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
@@ -49,7 +54,12 @@ def clip_grad_norm_(
         parameters = parameters.parameters()
     elif isinstance(parameters, torch.Tensor):
         parameters = [parameters]
-    grads = [p.grad for p in parameters if not in_backward_optimizer(p) and p.grad is not None]
+    parameters = list(parameters)
+    tables = _holders_of([p for p in parameters if isinstance(p, GuardedParameter)])
+    dense = (
+        p for p in parameters if not (isinstance(p, GuardedParameter) or in_backward_optimizer(p))
+    )
+    grads = [p.grad for p in dense if p.grad is not None]
 
     # Gradients that are split over the same process groups share their collectives.
     by_groups = defaultdict(list)
@@ -57,15 +67,48 @@ def clip_grad_norm_(
         groups, values = _local_values(grad)
         by_groups[groups].append(values)
     norms = [_joint_norm(tensors, groups, norm_type) for groups, tensors in by_groups.items()]
+    for updates, holders in tables.items():
+        none = updates.proxy.new_zeros(())
+        for groups in ((), (updates.mesh.group,)):
+            own = (each for each in holders if each.replicated != bool(groups))
+            parts = [_norm(part, norm_type) for each in own for part in each.row_gradients()]
+            norms.append(_joint_norm([none, *parts], groups, norm_type))
     norm = _norm(torch.tensor(norms, dtype=torch.float64), norm_type).item()
 
     if math.isfinite(norm) and (scale := max_norm / (norm + _EPSILON)) < 1:
         for grad in grads:
             (grad.to_local() if isinstance(grad, DTensor) else grad).mul_(scale)
+        for holder in (each for holders in tables.values() for each in holders):
+            for gradient in holder.gradients():
+                gradient.mul_(scale)
     return norm
 
 
-def _local_values(grad: torch.Tensor) -> tuple[tuple[Any, ...], torch.Tensor]:
+def _holders_of(parameters: list[GuardedParameter]) -> dict[Updates, list[GradientHolder]]:
+    """Return what holds the gradients that these parameters stand for, unscaled, by model."""
+    named: dict[TableStore, set[str]] = defaultdict(set)
+    for parameter in parameters:
+        if isinstance(owner := parameter.owner, TableStore):
+            named[owner].add(parameter.table_name)
+        elif isinstance(owner, Updates):  # The proxy stands for all tables.
+            for store in owner.stores:
+                named[store].update(store.config.tables)
+    found: dict[Updates, list[GradientHolder]] = {}
+    for store, names in named.items():
+        if store.held_rules and isinstance(updates := store.listener, Updates):
+            if left_out := sorted(store.config.tables.keys() - names - store.frozen()):
+                raise InputError(
+                    f"table {left_out[0]!r} shares its gradients' memory with the other tables of "
+                    "its collection. Clip all of a collection's tables, or none."
+                )
+            if updates not in found:
+                updates.average_what_is_left()
+                updates.unscale()
+            found.setdefault(updates, []).extend(store.holders)
+    return found
+
+
+def _local_values(grad: torch.Tensor) -> tuple[tuple[dist.ProcessGroup, ...], torch.Tensor]:
     """Return the process groups that `grad` is split over, and this rank's values."""
     if not isinstance(grad, DTensor):
         return (), grad.coalesce().values() if grad.is_sparse else grad
@@ -74,7 +117,9 @@ def _local_values(grad: torch.Tensor) -> tuple[tuple[Any, ...], torch.Tensor]:
     return tuple(map(grad.device_mesh.get_group, split)), grad.redistribute(None, summed).to_local()
 
 
-def _joint_norm(tensors: list[torch.Tensor], groups: tuple[Any, ...], order: float) -> float:
+def _joint_norm(
+    tensors: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], order: float
+) -> float:
     norms = [_norm(tensor, order) for tensor in tensors]
     norm = _norm(torch.stack([each.to(norms[0]) for each in norms]), order)
     for group in groups:

@@ -1,60 +1,47 @@
-"""Noticing a `GradScaler` whose scale would reach tables that update in the backward pass."""
+"""Telling whether a backward pass starts from a loss that a `GradScaler` has scaled.
 
-import gc
-import warnings
+Nothing in a pass shows that, and torch has no hook for it. So this wraps `GradScaler.scale`, to put
+a hook on what it returns. It is the runtime's only patch, and it changes no result.
+"""
+
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.amp import GradScaler
 
-from shardwise.common.errors import InputError, ShardwiseWarning
-from shardwise.runtime.private.backward import has_scaled_a_loss, is_stepping
+from shardwise.kernels.torch_private import backward_pass, tree_leaves
 
-_REMEDY = (
-    "Make the optimizer with shardwise.optimizer(sharded, ..., update_in_step=True), which "
-    "unscales the tables' gradients and skips a step that overflowed."
-)
+#: The latest backward pass that began at a scaled loss, and its scaler.
+_latest: list[tuple[int | None, weakref.ref[GradScaler]]] = []
+_wrappers: set[Callable[..., Any]] = set()
 
 
-def scaled_update_error() -> InputError:
-    """Return the error for a scaler that steps a model whose tables have already been updated."""
-    return InputError(
-        "a GradScaler is stepping this optimizer, but the tables update in the backward pass, and "
-        f"have taken the scaled gradient. Start from fresh weights or a checkpoint. {_REMEDY}"
-    )
+def watch_scalers(kind: type[GradScaler] = GradScaler) -> None:
+    """Have every scaler mark its losses from now on, also FSDP's and other subclasses."""
+    scale = vars(kind).get("scale")
+    if scale and scale not in _wrappers:
+
+        @functools.wraps(scale)
+        def marking(self: GradScaler, outputs: Any) -> Any:
+            scaled, scaler = scale(self, outputs), weakref.ref(self)
+            for loss in tree_leaves(scaled) if self.is_enabled() else ():
+                if isinstance(loss, torch.Tensor) and loss.requires_grad:
+                    loss.register_hook(lambda _: _note(scaler))
+            return scaled
+
+        _wrappers.add(marking)
+        kind.scale = marking  # type: ignore[method-assign, assignment]
+    for subclass in kind.__subclasses__():
+        watch_scalers(subclass)
 
 
-def watch_for_scalers(updates: Any, dense: list[torch.nn.Parameter] | None) -> None:
-    """Warn if a scaler is in use, and raise when it steps an ordinary optimizer of the model.
+def scaler_of(number: int | None) -> GradScaler | None:
+    """Return the scaler that has scaled the loss of the backward pass with this number, if any."""
+    return next((scaler() for each, scaler in _latest if each == number), None)
 
-    Nothing in a backward pass shows that its loss was scaled. So this looks, once, for scalers.
 
-    Args:
-        updates: The model's `Updates`.
-        dense: Its parameters outside the tables, if Shardwise averages them.
-    """
-    kinds = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
-    found = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
-    scalers = weakref.WeakSet(filter(has_scaled_a_loss, found))
-    if not scalers:
-        return
-    warnings.warn(
-        "A GradScaler is in use. If it scales this model's loss, the tables, which update in the "
-        f"backward pass, move as many times too far. {_REMEDY}",
-        ShardwiseWarning,
-        stacklevel=2,
-    )
-    own, this = set(map(id, dense or ())), weakref.ref(updates)
-
-    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if (
-            (live := this())
-            and not live.in_step
-            and any(is_stepping(s, optimizer) for s in scalers)
-        ):
-            held = (id(each) for group in optimizer.param_groups for each in group["params"])
-            if not own.isdisjoint(held):
-                raise scaled_update_error()
-
-    weakref.finalize(updates, register_optimizer_step_pre_hook(check).remove)
+def _note(scaler: weakref.ref[GradScaler]) -> None:
+    _latest[:] = [(backward_pass(), scaler)]

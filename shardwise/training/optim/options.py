@@ -4,6 +4,7 @@ FBGEMM ignores the options that it lacks, and has defaults of its own. Here each
 means what it means to the unsharded module, or is refused.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Container, Mapping
@@ -22,9 +23,6 @@ from shardwise.core.table import Optimizer
 from shardwise.training.optim import row_optimizers
 from shardwise.training.optim.classes import OPTIMIZER_CLASSES
 
-#: Published: FBGEMM's default.
-DEFAULT_LR = 0.01
-
 #: Published: FBGEMM's default, which tables take if a sharder names their optimizer.
 _FBGEMM_EPS = 1e-8
 
@@ -33,11 +31,16 @@ _SHARED = {"lr", "eps", "betas", "initial_accumulator_value"}
 #: Options that choose torch's implementation, and TorchRec's note of the optimizer's type.
 _WITHOUT_EFFECT = {"foreach", "fused", "capturable", "optimizer"}
 #: Options of FBGEMM that change the update, and that replicated tables therefore cannot follow.
-_FUSED_ARITHMETIC = {"gradient_clipping", "max_norm", "weight_decay_mode"}
-#: The kinds of weight decay whose arithmetic can be kept in a padded kernel.
-_DECAYS_WITH_PADDING = (WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE)
+_FUSED_ARITHMETIC = {"max_norm", "weight_decay_mode"}
+#: Options of FBGEMM that a collection applies itself, to tables of every layout.
+_BY_COLLECTION = {"gradient_clipping", "max_gradient", "output_dtype", "bounds_check_mode"}
+#: What a scheduler may change beside the learning rate, under torch's names.
+_SCHEDULED = ("betas", "momentum", "eps", "weight_decay")
+#: The kinds of weight decay whose arithmetic can be kept in a padded kernel, and in plain torch.
+_PLAIN_DECAYS = (WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE)
 
 
+@functools.cache
 def _defaults(function: Any) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not each.empty}
@@ -57,16 +60,28 @@ class TableOptimizer:
     kernel_options: dict[str, Any]
     #: None: not given.
     initial_lr: float | None
-    #: Tables that do not train get SGD with a learning rate that stays 0.
-    frozen: bool = False
+    #: Whether the program asked for updates in the backward pass.
+    in_backward: bool = False
     #: Whether Adam is FBGEMM's also for replicated tables, and not torch's.
     fbgemm_adam: bool = False
-    #: What schedulers write to. Kernels take their learning rate from here before each lookup.
+    #: What schedulers write to. Every update reads it. Its "lr" is 0 until a rate is given.
     param_group: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        lr = DEFAULT_LR if self.initial_lr is None else self.initial_lr
-        self.param_group = {"params": [], "lr": lr}
+        self.param_group = {"params": [], "lr": self.initial_lr or 0.0}
+        self._has_rate = self.initial_lr is not None
+        self._in_torch: torch.optim.Optimizer | None = None
+        self._own_options = _defaults(self.torch_class) | self.torch_options
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether the program has given these tables a learning rate, in any way."""
+        self._has_rate |= bool(self.param_group["lr"])
+        return self._has_rate
+
+    def give_rate(self, lr: float) -> None:
+        """Set the learning rate, which may be 0."""
+        self.param_group["lr"], self._has_rate = lr, True
 
     @property
     def lr(self) -> float:
@@ -74,15 +89,45 @@ class TableOptimizer:
         return float(self.param_group["lr"])
 
     @property
-    def settings(self) -> tuple[Any, ...]:
+    def settings(self) -> tuple[object, ...]:
         """What two instances must agree in to be the same optimizer."""
         options = self.torch_options, self.kernel_options, self.initial_lr
-        return self.kind, *options, self.frozen, self.fbgemm_adam
+        return self.kind, *options, self.in_backward, self.fbgemm_adam
 
     @property
     def torch_class(self) -> Any:
         """The class that makes this update in plain torch."""
         return _torch_class(self.kind, self.fbgemm_adam)
+
+    @property
+    def max_gradient(self) -> float | None:
+        """The bound of FBGEMM's `gradient_clipping`, if that is on."""
+        options = _KERNEL_DEFAULTS | self.kernel_options
+        return options["max_gradient"] if options["gradient_clipping"] else None
+
+    @property
+    def initial_sum(self) -> float:
+        """What Adagrad's sums start from."""
+        return self.torch_options.get("initial_accumulator_value", 0.0)
+
+    @property
+    def decay_mode(self) -> WeightDecayMode:
+        """FBGEMM's kind of weight decay, of the rows that a batch touches."""
+        return self.kernel_options.get("weight_decay_mode", WeightDecayMode.NONE)
+
+    @property
+    def changes_rows_in_lookups(self) -> bool:
+        """Whether a row's values depend on the step in which it is looked up."""
+        return not self.kind.facts.class_name or self.decay_mode not in _PLAIN_DECAYS
+
+    def scheduled(self) -> dict[str, Any]:
+        """Return what schedulers have set of the options that this optimizer uses."""
+        group, own = self.param_group, self._own_options
+        return {name: group[name] for name in _SCHEDULED if name in group and own.get(name)}
+
+    def show_option(self, name: str, otherwise: object) -> None:
+        """Put an option in `param_group`, for a scheduler that expects it in every group."""
+        self.param_group.setdefault(name, self._own_options.get(name) or otherwise)
 
     @property
     def _shared(self) -> Container[str]:
@@ -92,11 +137,13 @@ class TableOptimizer:
 
     def refusal(self, replicated: bool, padded: bool = False) -> str | None:
         """Return why a replicated, or a fused, table would not train as these settings ask."""
-        mode = self.kernel_options.get("weight_decay_mode", WeightDecayMode.NONE)
-        if padded and mode not in _DECAYS_WITH_PADDING:
+        mode = self.decay_mode
+        if padded and mode not in _PLAIN_DECAYS:
             return f"padding its width would change {mode}. Make its dim a multiple of 4"
         if replicated:
             unfit = {k: v for k, v in self.kernel_options.items() if k in _FUSED_ARITHMETIC}
+            if self.kind is Optimizer.ROWWISE_ADAGRAD and mode in _PLAIN_DECAYS:
+                unfit = {}
             remedy = "Drop it, or rule out data_parallel for the table"
         else:
             unfit = {k: v for k, v in self.torch_options.items() if k not in self._shared}
@@ -107,39 +154,77 @@ class TableOptimizer:
         return None
 
     def fused_params(self, filled: float = 1.0) -> dict[str, Any]:
-        """Return the keywords of FBGEMM's kernel.
+        """Return the keywords of FBGEMM's kernel, as schedulers have left them.
 
         Args:
             filled: The share of the kernel's columns that are no padding. A row's mean square
-                gradient comes out too small by this factor, which these keywords and
-                `lr_factor` make up for exactly.
+                gradient comes out too small by this factor, which these keywords undo exactly.
         """
-        options = _defaults(self.torch_class) | self.torch_options
+        options = self._own_options | self.scheduled()
         params = {
             "optimizer": EmbOptimType(self.kind.facts.fbgemm_name),
             "learning_rate": self.lr,
             "stochastic_rounding": False,
         }
-        for name in options.keys() & _KERNEL_DEFAULTS.keys():
-            if name in self._shared:
-                params[name] = options[name]
+        params |= {
+            n: options[n] for n in options.keys() & _KERNEL_DEFAULTS.keys() if n in self._shared
+        }
         if "betas" in options:
             params["beta1"], params["beta2"] = options["betas"]
-        params |= self.kernel_options
+        params |= {n: each for n, each in self.kernel_options.items() if n not in _BY_COLLECTION}
         if filled < 1 and self.kind.facts.mean_square:
             params["eps"] *= math.sqrt(filled)
-            if "weight_decay" in params and params.get("weight_decay_mode") != WeightDecayMode.L2:
+            if not self.kind.facts.row_norms:
+                params["learning_rate"] *= math.sqrt(filled)
+            if "weight_decay" in params and self.decay_mode != WeightDecayMode.L2:
                 params["weight_decay"] /= math.sqrt(filled)
-        return dict(sorted(params.items()))
+        return params
 
-    def lr_factor(self, filled: float) -> float:
-        """Return what a padded kernel's learning rate is multiplied by. See `fused_params`."""
-        facts = self.kind.facts
-        return math.sqrt(filled) if facts.mean_square and not facts.row_norms else 1.0
+    def hyperparameters(self, filled: float = 1.0) -> dict[str, float]:
+        """Return those of `fused_params` that may change from step to step."""
+        params = self.fused_params(filled)
+        names = "learning_rate", "beta1", "beta2", "momentum", "eps", "weight_decay"
+        return {name: float(params[name]) for name in names if name in params}
 
     def on(self, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
         """Return an optimizer that makes the same update to `parameters` in plain torch."""
+        if (
+            self.kind is Optimizer.ROWWISE_ADAGRAD
+            and self.kernel_options.keys() & _FUSED_ARITHMETIC
+        ):
+            given = {"weight_decay": 0.0, "max_norm": 0.0} | self.kernel_options
+            decays = [given["weight_decay"] * (self.decay_mode is mode) for mode in _PLAIN_DECAYS]
+            return row_optimizers.DecayingRowWiseAdagrad(
+                parameters, self.lr, self._own_options["eps"], *decays[1:], given["max_norm"]
+            )
         return self.torch_class(parameters, lr=self.lr, **self.torch_options)
+
+    def initial_state(self, weights: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return the state of a matrix, also what torch would make only in its first step."""
+        optimizer = self.on([weights])
+        state, options = dict(optimizer.state[weights]), optimizer.defaults
+        if isinstance(optimizer, torch.optim.Adam):
+            names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * options["amsgrad"]
+            state = {
+                "step": torch.tensor(0.0),
+                **{name: torch.zeros_like(weights) for name in names},
+            }
+        elif isinstance(optimizer, torch.optim.SGD) and options["momentum"]:
+            state = {"momentum_buffer": torch.zeros_like(weights)}
+        return state
+
+    def step(self, states: Mapping[torch.Tensor, dict[str, torch.Tensor]], first: bool) -> None:
+        """Update these matrices and their states in plain torch, each by its `grad`."""
+        if self._in_torch is None:
+            self._in_torch = self.on([torch.empty(0, 1)])
+        optimizer, (group,) = self._in_torch, self._in_torch.param_groups
+        group.update(self.scheduled(), params=list(states), lr=self.lr)
+        if "dampening" in group:  # torch starts its momentum from the first gradient, undamped.
+            group["dampening"] = 0 if first else self._own_options["dampening"]
+        optimizer.state.update(states)
+        optimizer.step()
+        optimizer.state.clear()
+        group["params"] = []
 
 
 def _torch_class(kind: Optimizer, fbgemm_adam: bool) -> Any:
@@ -168,7 +253,10 @@ def kind_of(fbgemm_type: Any) -> Optimizer:
 
 
 def table_optimizer(
-    kind: Optimizer, given: Mapping[str, Any], fbgemm_defaults: bool = False
+    kind: Optimizer,
+    given: Mapping[str, Any],
+    fbgemm_defaults: bool = False,
+    in_backward: bool = False,
 ) -> TableOptimizer:
     """Return the settings that the keywords `given` stand for, by torch's names or FBGEMM's.
 
@@ -176,13 +264,14 @@ def table_optimizer(
         kind: The optimizer.
         given: Its options.
         fbgemm_defaults: Whether `eps` and Adam are FBGEMM's, as under one of TorchRec's sharders.
+        in_backward: Whether `apply_optimizer_in_backward` gave the tables this optimizer.
 
     Raises:
         InputError: An option is unknown, or the learning rate is no number.
     """
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT}
     fbgemm_adam = fbgemm_defaults and kind is Optimizer.ADAM
-    known = _defaults(_torch_class(kind, fbgemm_adam))
+    known = dict(_defaults(_torch_class(kind, fbgemm_adam)))
     if fbgemm_defaults and "eps" in known:
         options.setdefault("eps", _FBGEMM_EPS)
     lr = options.pop("lr", options.pop("learning_rate", None))
@@ -200,12 +289,16 @@ def table_optimizer(
                 torch_options[name] = value
         elif name not in _KERNEL_DEFAULTS:
             raise InputError(f"{kind} has no option {name!r}. {suggest(name, known)}")
-        elif name not in _FUSED_ARITHMETIC or value != _KERNEL_DEFAULTS[name]:
+        elif (
+            name not in _FUSED_ARITHMETIC | _BY_COLLECTION
+            or value != _KERNEL_DEFAULTS[name]
+            or name == "bounds_check_mode"
+        ):
             kernel_options[name] = value
     lr = None if lr is None else float(lr)
-    return TableOptimizer(kind, torch_options, kernel_options, lr, fbgemm_adam=fbgemm_adam)
+    return TableOptimizer(kind, torch_options, kernel_options, lr, in_backward, fbgemm_adam)
 
 
-def frozen() -> TableOptimizer:
-    """Return the settings of a table that does not train."""
-    return TableOptimizer(Optimizer.SGD, {}, {}, 0.0, frozen=True)
+def for_inference() -> TableOptimizer:
+    """Return the settings of a table that never trains, and so keeps no state."""
+    return TableOptimizer(Optimizer.SGD, {}, {}, 0.0)

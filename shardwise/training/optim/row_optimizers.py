@@ -94,6 +94,35 @@ class PartialRowWiseLAMB(PartialRowWiseAdam):
     trust_ratio = True
 
 
+class DecayingRowWiseAdagrad(RowOptimizer):
+    """FBGEMM's row-wise Adagrad, with its two kinds of weight decay and its limit on a row's norm."""
+
+    row_state = ("sum",)
+
+    def __init__(
+        self,
+        params: Iterable[torch.Tensor],
+        lr: float,
+        eps: float,
+        l2: float,
+        decoupled: float,
+        max_norm: float,
+    ) -> None:
+        options = {"lr": lr, "eps": eps, "l2": l2, "decoupled": decoupled, "max_norm": max_norm}
+        super().__init__(params, options)
+
+    def change(
+        self, weight: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        grad = grad + group["l2"] * weight
+        sums = state["sum"] + grad.square().mean(1, keepdim=True)
+        change = group["lr"] * (grad / (sums.sqrt() + group["eps"]) + group["decoupled"] * weight)
+        if limit := group["max_norm"]:
+            moved = weight - change
+            change = weight - moved * (limit / _lengths(moved)).clamp(max=1)
+        return change, {"sum": sums}
+
+
 class LarsSGD(RowOptimizer):
     """SGD with momentum, whose rate for a row follows its weights' length over its gradient's."""
 

@@ -1,180 +1,279 @@
-"""When a sharded model's tables are updated.
+"""When a sharded model's tables update.
 
-A table is updated once for each backward pass, however often it was looked up. Inside `no_sync`,
-and when tables update in `optimizer.step()`, its gradients wait for later. Each kernel holds its
-own (`fused_updates`, `replicated`), and `Updates` tells them when to apply or drop them.
+The rule is torch's: a table changes when its optimizer steps. The kernels hold the gradients of
+every lookup, and `Updates` has them applied once, in `step` or, where the program has asked for
+that, at the end of the backward pass.
 """
 
 import contextlib
+import gc
 import weakref
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise.kernels.torch_private import after_backward
-from shardwise.runtime.private.backward import in_backward_pass
-from shardwise.runtime.private.virtual_tensor import tree_leaves
+from shardwise.common.errors import InputError, some
+from shardwise.kernels.collection import ShardedCollection
+from shardwise.kernels.mesh import Mesh
+from shardwise.kernels.tables.store import TableStore
+from shardwise.kernels.tables.weight import GuardedParameter
+from shardwise.kernels.torch_private import after_backward, backward_pass, tree_leaves
+from shardwise.kernels.updating import GradientHolder, UpdateRule
 from shardwise.training.optim.averaging import GradientAverager
-from shardwise.training.optim.loss_scaling import watch_for_scalers
+from shardwise.training.optim.loss_scaling import scaler_of, watch_scalers
+from shardwise.training.optim.options import TableOptimizer
 
 #: The proxy's gradient is so small that it adds nothing to a norm over an optimizer's parameters.
 _UNIT = 2.0**-40
-
-
-class Holder(Protocol):
-    """A kernel that holds gradients."""
-
-    def apply(self, factor: torch.Tensor | None) -> None:
-        """Make one update from all held gradients, times `factor`, and drop them."""
-
-    def drop(self) -> None:
-        """Forget the held gradients."""
+#: Those that hold gradients for tables with no learning rate.
+_without_rates: weakref.WeakSet["Updates"] = weakref.WeakSet()
 
 
 class Updates:
     """Decides when a sharded model's kernels apply their gradients. It outlives a reshard."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, mesh: Mesh, collections: Mapping[str, ShardedCollection]) -> None:
+        """`collections` is the model's own dict, which a reshard changes."""
+        self.mesh, self._collections = mesh, collections
         self.averager: GradientAverager | None = None
-        #: Whether the tables wait for `step`, and not just for the end of the backward pass.
-        self.in_step = False
-        #: Stands for the held gradients in an optimizer's groups. Its own gradient is `_UNIT`, or
-        #: infinite if one of them overflowed on any rank. A `GradScaler` checks and unscales it as
-        #: any other, which leaves in it the factor for the held gradients.
-        self.proxy = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
-        #: A gradient of this size counts as an overflow.
-        self._limit = torch.inf
-        #: In the order of the backward pass, which is the same on every rank.
-        self._holders: dict[Holder, None] = {}
-        self._peaks: list[torch.Tensor] = []
-        #: Lookups from before a reshard, whose gradients may yet come to the new kernels.
-        self.displaced: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._no_sync = self._looked_up_in_no_sync = False
-        self._in_pass = self._recomputing = self._looked_for_scalers = False
+        #: Whether `shardwise.optimizer` has been made, and what it was told by `update_in_step`.
+        self.has_optimizer = False
+        self.update_in_step: bool | None = None
+        #: Stands for the held gradients in an optimizer's groups. After a scaled pass its gradient
+        #: is `_UNIT`, or infinite if one of them overflowed on any rank. A `GradScaler` checks and
+        #: unscales it as any other, which leaves in it the factor for the held gradients.
+        self.proxy = GuardedParameter(torch.zeros(1, dtype=torch.float32, device=mesh.device))
+        self.proxy.owner = self
+        self.in_forward = False
+        self.in_no_sync = self._looked_up_in_no_sync = False
+        #: The number of the outermost backward pass that is under way.
+        self._pass: int | None = None
+        #: Of the lookups since the last pass: their number, and whether any has two exchanges.
+        self._lookups, self._two_level = 0, False
+        #: How many collections this pass has held back.
+        self._held_back = 0
+        watch_scalers()
 
-    def set_wire(self, clips: bool) -> None:
-        """Note whether gradients travel in FP16, which clips what torch would make infinite."""
-        self._limit = torch.finfo(torch.float16).max / self._group.size() if clips else torch.inf
-
-    def average(self, dense: list[nn.Parameter], active: bool) -> None:
-        """Have the gradients of `dense` averaged: from now if `active`, or else once compiled."""
-        self.averager = GradientAverager(dense, self._group, self.reached_dense, active)
+    @property
+    def stores(self) -> list[TableStore]:
+        """Each collection's tables, in an order that all ranks share."""
+        return [collection.store for collection in self._collections.values()]
 
     @property
     def accumulating(self) -> bool:
         """Whether this backward pass only adds to the gradients, as `no_sync` asks."""
-        return self._no_sync or self._looked_up_in_no_sync
+        return self.in_no_sync or self._looked_up_in_no_sync
 
-    @property
-    def must_hold(self) -> bool:
-        """Whether a kernel has to hold even the gradient of its only lookup."""
-        return self.in_step or self._recomputing or self.accumulating or bool(self.displaced)
+    def held_rules(self) -> set[TableOptimizer]:
+        """Return the rules of the tables that hold gradients. They are the same on every rank."""
+        held = (rule for store in self.stores for rule in store.held_rules)
+        return {rule for rule in held if isinstance(rule, TableOptimizer)}
 
-    @property
-    def holds_gradients(self) -> bool:
-        """Whether a backward pass has left gradients that no update has used yet, on this rank."""
-        return bool(self._holders)
+    def holders(self, rules: set[TableOptimizer]) -> list[GradientHolder]:
+        """Return what holds the gradients of the tables with these rules."""
+        return [each for store in self.stores for each in store.holders if each.rule in rules]
+
+    def waits_for_step(self, rule: UpdateRule) -> bool:
+        """Tell whether tables with this rule update in an optimizer's step."""
+        assert isinstance(rule, TableOptimizer)
+        if not rule.has_rate:
+            return True
+        if self.update_in_step is not None:
+            return self.update_in_step
+        return self.has_optimizer and not rule.in_backward
+
+    def awaits_step(self) -> bool:
+        """Tell whether any table holds a gradient that an optimizer's step is to apply."""
+        return any(map(self.waits_for_step, self.held_rules()))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Have the backward passes of what runs inside only add to the gradients."""
-        before, self._no_sync = self._no_sync, True
+        before, self.in_no_sync = self.in_no_sync, True
         try:
             yield
         finally:
-            self._no_sync = before
+            self.in_no_sync = before
 
-    def before_lookup(self) -> None:
-        """Note that a collection is about to look up a batch that may be trained on."""
-        if in_backward_pass():  # More lookups may be recomputed, each in a pass of its own.
-            self._recomputing = True
+    def before_lookup(self, two_level: bool) -> None:
+        """Note a lookup that may be trained on, and whether it has two exchanges in a row."""
+        if backward_pass() is not None:  # It is being recomputed.
             self.join_backward()
-        else:  # The last pass may have ended in an error.
-            self._in_pass = self._recomputing = False
-            self._looked_up_in_no_sync = self._no_sync
+            return
+        self._abandon_failed_pass()
+        self._looked_up_in_no_sync = self.in_no_sync
+        self._lookups, self._two_level = self._lookups + 1, self._two_level or two_level
 
-    def after_forward(self, output: Any) -> None:
+    def after_forward(self, output: object) -> None:
         """Hook the model's `output`, so that `join_backward` runs when its backward pass starts.
 
         The updates then wait for the outermost pass, and not for one that is nested in it.
         """
-        if not self.averager:
-            return
-        self.averager.expected = True
+        if backward_pass() is None:
+            self._abandon_failed_pass()
+        if self.averager:
+            self.averager.expected = True
         for leaf in [output] if isinstance(output, torch.Tensor) else tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.register_hook(lambda _: self.join_backward())
 
     def join_backward(self) -> None:
         """Have the backward pass that is under way end with the updates that are then due."""
-        if not self._in_pass:
-            self._in_pass = True
+        if self._pass is None:
+            self.require_rates(self.held_rules() if not self.has_optimizer else set())
+            self._pass, self._held_back = backward_pass(), 0
             if self.averager:
                 self.averager.start_pass()
             after_backward(self._finish_pass)
 
-    def reached_tables(self) -> None:
-        """Note that the backward pass has come to a collection, as it does on every rank."""
-        self.join_backward()
-        if self.averager:
-            self.averager.reach_collection(send=not self.accumulating)
-        if not (self._looked_for_scalers or self.in_step):
-            self._looked_for_scalers = True
-            watch_for_scalers(self, self.averager.parameters if self.averager else None)
+    def priority_of_exchange(self) -> int | None:
+        """Return a low priority if the next collection's exchange has to wait for dense layers.
 
-    def reached_dense(self, parameter: nn.Parameter) -> None:
+        All ranks start their collectives in one order. So a rank whose dense gradients are late
+        puts off the tables' exchanges, which come behind those, and needs to tell nobody.
+        """
+        self.join_backward()
+        if self.accumulating or not self.averager:
+            return None
+        # Holding one back would change the order of two collections' second exchanges.
+        always = self._two_level and self._lookups > 1
+        if not (always or self._held_back or self.averager.is_late()):
+            return None
+        self._held_back += 1
+        return max(0, self._lookups - self._held_back)
+
+    def reach_collection(self) -> None:
+        """Note that a collection is about to exchange its gradients, as it is on every rank."""
+        self.join_backward()
+        if scaler_of(self._pass) and not all(map(self.waits_for_step, self.held_rules())):
+            self.drop_gradients()
+            raise InputError(
+                "a GradScaler has scaled this loss, but tables update in the backward pass, where "
+                "nothing unscales their gradients. They are unchanged. Make the optimizer with "
+                "shardwise.optimizer(sharded, ..., update_in_step=True)."
+            )
+        if self.averager:
+            self.averager.reach_collection(not self.accumulating, backward_pass() != self._pass)
+
+    def reached_dense(self, parameter: torch.Tensor) -> None:
         """Note that a dense parameter has its gradient."""
         assert self.averager
         self.join_backward()
         self.averager.notice(parameter, send=not self.accumulating)
 
-    def hold(self, holder: Holder, gradient: torch.Tensor) -> None:
-        """Note that `holder` keeps `gradient` for a later update."""
-        self.join_backward()
-        self._holders[holder] = None
-        if self.in_step and gradient.numel():
-            self._peaks.append(torch.linalg.vector_norm(gradient, torch.inf).float())
+    def loss_scale(self) -> torch.Tensor | None:
+        """Return what a `GradScaler` has multiplied this pass's loss by, if one has."""
+        scaler = scaler_of(self._pass)
+        return scaler and scaler.scale(torch.ones((), device=self.mesh.device))
 
     def average_what_is_left(self) -> None:
         """Average the dense gradients, if a backward pass has added to them meanwhile."""
         if self.averager:
-            self.averager.finish()
+            self.averager.send_rest()
+            self.averager.receive()
+
+    def scale_gradients(self, factor: torch.Tensor | float) -> None:
+        """Multiply all held gradients by `factor`. Call it on every rank."""
+        for holder in self.holders(self.held_rules()):
+            for gradient in holder.gradients():
+                gradient.mul_(factor)
+
+    def unscale(self) -> None:
+        """Do to the held gradients what a `GradScaler` has done to the proxy's."""
+        if (scaled := self.proxy.take_grad(keep=True)) is not None:
+            # With no scaler to skip the step, an overflow reaches the tables as it does in torch.
+            self.scale_gradients(scaled.nan_to_num(posinf=_UNIT).view(()) / _UNIT)
+            self.proxy.put_grad(scaled.masked_fill(scaled.isfinite(), _UNIT))
 
     def step(self) -> None:
         """Apply the gradients that the tables hold. Call it on every rank."""
-        # With no scaler to skip the step, an overflow reaches the tables as it does in torch.
-        scaled = self.proxy.grad
-        self._apply(None if scaled is None else scaled.nan_to_num(posinf=_UNIT) / _UNIT)
+        self.unscale()
+        self.proxy.put_grad(None)
+        self._apply(self.held_rules())
 
-    def drop(self) -> None:
+    def drop_gradients(self) -> None:
         """Forget the gradients that the tables hold."""
-        for holder in self._take_holders():
-            holder.drop()
+        self.proxy.put_grad(None)
+        for store in self.stores:
+            store.drop_gradients()
+
+    def _abandon_failed_pass(self) -> None:
+        """After a pass that raised, drop what it left for an update at its end."""
+        if self._pass is not None:
+            self._pass = None
+            for store in self.stores:
+                if not store.awaits_step():
+                    store.drop_gradients()
 
     def _finish_pass(self) -> None:
-        self._in_pass = self._recomputing = False
-        if self.in_step:
-            self._report_overflow()
+        scaled, held = scaler_of(self._pass), self.held_rules()
+        self._pass, self._lookups, self._two_level = None, 0, False
+        if not all(rule.has_rate for rule in held):
+            _without_rates.add(self)
         if not self.accumulating:
-            if not self.in_step:
-                self._apply(None)
-            self.average_what_is_left()
+            if self.averager:
+                self.averager.send_rest()
+            for holder in self.holders(held):
+                holder.start_reduction()
+            if not scaled:
+                self._apply({rule for rule in held if not self.waits_for_step(rule)})
+            if self.averager:
+                self.averager.receive()
+        if scaled and held:
+            self._report_overflow(held)
 
-    def _report_overflow(self) -> None:
-        self._peaks = [torch.stack([torch.zeros((), device=self._device), *self._peaks]).max()]
-        overflow = (~(self._peaks[0] < self._limit)).float().view(1)
-        dist.all_reduce(overflow, group=self._group)
-        self.proxy.grad = torch.full_like(self.proxy, _UNIT).masked_fill_(overflow > 0, torch.inf)
+    def _report_overflow(self, held: set[TableOptimizer]) -> None:
+        """Set the proxy's gradient. An FP16 wire clips what torch would make infinite."""
+        registries = (each.qcomm_codecs_registry or {} for each in self._collections.values())
+        types = {codecs.backward.quantized_dtype for each in registries for codecs in each.values()}
+        limit = (
+            torch.finfo(torch.float16).max / self.mesh.size if torch.float16 in types else torch.inf
+        )
+        gradients = [g for holder in self.holders(held) for g in holder.gradients() if g.numel()]
+        peaks = [torch.linalg.vector_norm(each, torch.inf).float() for each in gradients]
+        peak = torch.stack([self.proxy.new_zeros(()), *peaks]).max()
+        overflow = (~(peak < limit)).float().view(1)
+        dist.all_reduce(overflow, group=self.mesh.group)
+        self.proxy.put_grad(torch.where(overflow > 0, torch.inf, _UNIT))
 
-    def _apply(self, factor: torch.Tensor | None) -> None:
-        for holder in self._take_holders():
-            holder.apply(factor)
+    def _apply(self, rules: set[TableOptimizer]) -> None:
+        if not rules:
+            return
+        self.require_rates(self.held_rules())
+        for store in self.stores:
+            store.check_ids()
+        holders = self.holders(rules)
+        for store in self.stores:
+            store.held_rules -= rules
+        for holder in holders:
+            holder.apply()
+        for holder in holders:
+            holder.finish()
 
-    def _take_holders(self) -> list[Holder]:
-        holders = list(self._holders)
-        self._holders, self._peaks, self.proxy.grad = {}, [], None
-        return holders
+    def require_rates(self, rules: set[TableOptimizer]) -> None:
+        """Raise `InputError`, and drop all gradients, if any of `rules` has no learning rate."""
+        if not (lacking := {rule for rule in rules if not rule.has_rate}):
+            return
+        self.drop_gradients()
+        tables = (table for store in self.stores for table in store.config.tables.values())
+        names = [repr(table.plan_name) for table in tables if table.optimizer in lacking]
+        raise InputError(
+            f"table {some(names, 3)} has a gradient, but no learning rate and no optimizer that "
+            "can update it: torch's own cannot reach sharded tables. Make the optimizer with "
+            "shardwise.optimizer(sharded, torch.optim.SGD, lr=...), or give lr= to shard(), or "
+            "freeze the table."
+        )
+
+
+def _before_any_step(*_: object) -> None:
+    """Raise in the step of any optimizer while some model's tables have no rate to step with."""
+    if _without_rates:
+        gc.collect()  # A model that nobody holds any more is in a cycle.
+    while _without_rates:
+        updates = _without_rates.pop()
+        updates.require_rates(updates.held_rules())
+
+
+register_optimizer_step_pre_hook(_before_any_step)

@@ -22,15 +22,15 @@ from shardwise.common.files import PathLike
 from shardwise.core.shard import HERE, Shard
 from shardwise.kernels import local_shards
 from shardwise.kernels.agreement import all_gather_objects, run_or_fail_on_all_ranks
-from shardwise.kernels.local_shards import Blend, LocalTable
 from shardwise.kernels.split_tensor import LocalShard, SplitTensor, split_tensor
+from shardwise.kernels.tables.local import Blend, LocalTable, blend
+from shardwise.training.optim.options import TableOptimizer
 from shardwise.training.state import state_dicts, store
 from shardwise.training.state.overlap import Overlap, find_overlap
 from shardwise.training.state.progress import Progress, read_progress, write_progress
 from shardwise.training.state.train_state import (
     Dense,
     TrainState,
-    hand_over_learning_rates,
     read_train_state,
 )
 
@@ -72,12 +72,10 @@ def save_checkpoint(
         "tables": {
             table.key: {
                 "tensors": specs[table.key],
-                "optimizer": table.optimizer_kind and table.optimizer_kind.value,
+                "optimizer": table.rule and table.rule.kind.value,
                 "edges": table.edges,
                 "progress": tuple(progress[table.key]),
-                "group": _settings(
-                    live.table_groups.get(table.key, {"lr": progress[table.key].lr})
-                ),
+                "group": _table_settings(table, progress[table.key]),
             }
             for table in live.tables
             if table.key in progress
@@ -158,10 +156,11 @@ def load_checkpoint(
     tables = [table for table in live.tables if table.key in entries]
     blends: list[Blend] = []
     states = {table.key: _table_targets(table, entries[table.key], blends) for table in tables}
-    states |= {key: _restore_dense(dense, saved["dense"][key]) for key, dense in live.dense.items()}
+    dense = {key: each for key, each in live.dense.items() if key in saved["dense"]}
+    states |= {key: _restore_dense(each, saved["dense"][key]) for key, each in dense.items()}
     store.read_tensors(data, _stored(live.tensors, states), group)
-    for blend in blends:
-        blend.apply()
+    for each in blends:
+        each.apply()
     for table in tables:
         table.scale_mean_squares(table.state_scale)
     state_dicts.finish_loading(sharded)
@@ -170,8 +169,12 @@ def load_checkpoint(
     }
     state_dicts.load_extra_state(sharded, extra_state)
     for table in tables:
-        live.table_groups.get(table.key, {}).update(entries[table.key]["group"])
-    hand_over_learning_rates(sharded)
+        if (
+            isinstance(table.rule, TableOptimizer)
+            and "lr" in (entry := entries[table.key])["group"]
+        ):
+            table.rule.param_group.update(entry["group"])
+            table.rule.give_rate(Progress(*entry["progress"]).lr)
     write_progress(tables, {key: Progress(*entry["progress"]) for key, entry in entries.items()})
     return saved["extra"]
 
@@ -239,6 +242,12 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
+def _table_settings(table: LocalTable, progress: Progress) -> dict[str, Any]:
+    if not isinstance(table.rule, TableOptimizer):
+        return {"lr": progress.lr}
+    return _settings(table.rule.param_group) if table.rule.has_rate else {}
+
+
 def _dense_state(dense: Dense) -> dict[str, Any]:
     return dense.states.get(dense.parameter, {})
 
@@ -253,19 +262,25 @@ def _dense_tensors(dense: Dense) -> dict[str, SplitTensor]:
 def _optimizer_faults(live: TrainState, saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield each key whose optimizer is not the saved one, with both in words."""
     for key, dense in live.dense.items():
+        if key not in saved["dense"] and not dense.parameter.requires_grad:
+            continue
         if (name := saved["dense"].get(key, {}).get("optimizer")) != dense.optimizer_name:
             yield key, f"{name or 'no optimizer'}, not {dense.optimizer_name}"
     for table in live.tables:
         if not (table.shards and (table.kernels or table.optimizer)):
             continue
+        if table.key not in saved["tables"] and not table.parameter.requires_grad:
+            continue  # It may have been saved frozen, and without state.
         entry = saved["tables"].get(table.key, {"tensors": {}})
         whole = saved["shapes"][table.key]
         theirs = {name: shape == whole for name, (shape, _) in entry["tensors"].items()}
         ours = {name: each.shape == table.shape for name, each in table.optimizer_state().items()}
         # Adagrad makes its state at once, and the others of torch.optim in their first step.
         not_begun = table.optimizer and not ours and "sum" not in theirs
-        if kind := table.optimizer_kind:  # Under `shard`, only SGD's momentum comes that late.
-            not_begun = not_begun and theirs.keys() == {"momentum_buffer"}
+        kind = table.rule and table.rule.kind
+        not_begun = not_begun or (
+            not theirs and ours.keys() == {"momentum_buffer"} and kind == "sgd"
+        )
         if theirs != ours and not not_begun:
             yield table.key, f"{_in_words(theirs)}, not {_in_words(ours)}"
         elif kind and (name := entry.get("optimizer")) not in (None, kind):
@@ -281,7 +296,9 @@ def _table_targets(table: LocalTable, entry: _Entry, blends: list[Blend]) -> dic
     """Return where a table's stored state is read to. By-row state goes via `blends`."""
     for name, (_, dtype) in entry["tensors"].items():
         table.add_state(name, dtype)
-    targets = table.optimizer_state(as_held=True)
+    targets = {
+        n: t for n, t in table.optimizer_state(as_held=True).items() if n in entry["tensors"]
+    }
     for name in [name for name, target in targets.items() if target.shape != table.shape]:
         shards, stored_shape = [], entry["tensors"][name][0]
         for shard in table.shards:
@@ -291,7 +308,7 @@ def _table_targets(table: LocalTable, entry: _Entry, blends: list[Blend]) -> dic
                     stored = torch.empty(common.size[0], 1, dtype=targets[name].dtype, device="cpu")
                     shards.append(LocalShard((common.offset[0], index), stored))
                     state = shard.state[name][: len(stored)]  # A grown table has more rows.
-                    blends.append(local_shards.blend(shard, state, stored, common))
+                    blends.append(blend(shard, state, stored, common))
         targets[name] = replace(targets[name], shape=stored_shape, shards=shards)
     return targets
 

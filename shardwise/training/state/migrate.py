@@ -18,8 +18,8 @@ import torch.distributed as dist
 from shardwise.common.units import KIB
 from shardwise.core.shard import Shard
 from shardwise.kernels.agreement import all_gather_objects
-from shardwise.kernels.local_shards import LocalTable, blend, by_row
 from shardwise.kernels.split_tensor import LocalShard
+from shardwise.kernels.tables.local import LocalTable, blend, by_row
 from shardwise.training.state import lazy_allocation, transfer
 
 #: A part moves in runs of rows of about this size or more. Assumed: worth a message of their own.
@@ -68,9 +68,6 @@ class _Part:
 
 def migrate(moves: Sequence[TableMove], group: dist.ProcessGroup) -> None:
     """Fill the new shards and empty the old. All ranks list the same tables in the same order."""
-    for old, new, _ in moves:
-        for name, state in old.shards[0].state.items() if old.optimizer else ():
-            new.add_state(name, state.dtype)
     parts = [part for move in moves for part in _parts(move, group.rank())]
     sent, received = (sum(p.nbytes for p in parts if getattr(p, end)) for end in ("old", "new"))
     rounds = max(all_gather_objects(max(sent, received), group)) // transfer.MESSAGE_BYTES + 1

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise.kernels.agreement import all_gather_objects
-from shardwise.kernels.local_shards import LocalTable, param_group
+from shardwise.kernels.local_shards import param_group
+from shardwise.kernels.tables.local import LocalTable
 
 
 class Progress(NamedTuple):
@@ -16,7 +17,7 @@ class Progress(NamedTuple):
     steps: int
     #: In the param group of the kernel's optimizer.
     lr: float
-    #: In a fused kernel itself, which takes up `lr` only at the next step() or zero_grad().
+    #: Under plain TorchRec, in the kernel itself. That takes up `lr` only at the next step() or zero_grad().
     kernel_lr: float
 
 
@@ -27,12 +28,15 @@ def read_progress(tables: Iterable[LocalTable], group: dist.ProcessGroup) -> dic
 
 
 def write_progress(tables: Iterable[LocalTable], progress: Mapping[str, Progress]) -> None:
-    """Give this rank's kernels and optimizers their tables' step counts and learning rates."""
+    """Give this rank's kernels and optimizers their tables' progress."""
     for table in tables:
         if table.key not in progress:
             continue
         steps, lr, kernel_lr = progress[table.key]
         for kernel in table.kernels:
+            if table.rule:  # Its learning rate is in its rule, which no plan changes.
+                kernel.set_steps(table.name, steps)
+                continue
             kernel.fused_optimizer.param_groups[0]["lr"] = lr
             kernel.emb_module.set_learning_rate(kernel_lr)
             kernel.emb_module.iter.fill_(steps)
@@ -45,6 +49,9 @@ def write_progress(tables: Iterable[LocalTable], progress: Mapping[str, Progress
 
 
 def _progress(table: LocalTable) -> Progress | None:
+    if table.kernels and table.rule:
+        lr = table.rule.hyperparameters()["learning_rate"]
+        return Progress(table.kernels[0].steps_of(table.name), lr, lr)
     if table.kernels:
         optimizer, module = table.kernels[0].fused_optimizer, table.kernels[0].emb_module
         lr = float(optimizer.param_groups[0]["lr"])

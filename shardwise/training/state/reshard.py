@@ -11,10 +11,11 @@ from shardwise.core.plan import Plan
 from shardwise.estimators.moves import transfers
 from shardwise.kernels import local_shards
 from shardwise.kernels.agreement import run_or_fail_on_all_ranks
-from shardwise.kernels.local_shards import LocalTable
 from shardwise.kernels.mesh import release_cached_memory
 from shardwise.kernels.split_tensor import LocalShard
-from shardwise.training.shard import ShardedModel, agree
+from shardwise.kernels.tables.local import LocalTable
+from shardwise.training.model import ShardedModel
+from shardwise.training.plan_checks import agree
 from shardwise.training.state.lazy_allocation import Unfilled, release_garbage
 from shardwise.training.state.migrate import TableMove, migrate
 from shardwise.training.state.progress import read_progress, write_progress
@@ -46,8 +47,6 @@ def reshard(sharded: nn.Module, plan: Plan) -> nn.Module:
 
 def _move(model: ShardedModel, plan: Plan, group: dist.ProcessGroup) -> None:
     paths = [path for path in model.collections if model.changes(path, plan)]
-    for path in paths:
-        model.collections[path].hand_over_learning_rates()
     old = {path: local_shards.tables_of(model.collections[path], path) for path in paths}
     leaving = [table for tables in old.values() for table in tables.values()]
     progress = read_progress(leaving, group)
@@ -107,7 +106,7 @@ def _stage(tables: Iterable[LocalTable], copies: list[LocalShard]) -> None:
     staged, held = iter(copies), []
     for table in tables:
         held += [tensor for each in table.shards for tensor in (each.tensor, *each.state.values())]
-        held += [buffer for kernel in table.kernels for buffer in kernel.emb_module.buffers()]
+        held += [buffer for kernel in table.kernels for buffer in kernel.memory()]
         table.shards = [next(staged) for _ in table.shards]
     for tensor in held:
         if (storage := tensor.untyped_storage()).resizable():

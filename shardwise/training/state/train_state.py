@@ -9,11 +9,10 @@ from torchrec.optim.fused import FusedOptimizer
 
 from shardwise.common.errors import InputError
 from shardwise.kernels import local_shards
-from shardwise.kernels.local_shards import LocalTable
+from shardwise.kernels.bags.stock import wrapped_optimizer
 from shardwise.kernels.split_tensor import SplitTensor
-from shardwise.runtime.private.collections import wrapped_optimizer
+from shardwise.kernels.tables.local import LocalTable
 from shardwise.training.optim.optimizer import ModelOptimizer
-from shardwise.training.shard import ShardedModel
 from shardwise.training.state import state_dicts
 
 
@@ -34,10 +33,7 @@ class TrainState:
     tensors: dict[str, SplitTensor]
     #: What modules' `get_extra_state` returned.
     extra_state: dict[str, Any]
-    #: Frozen tables are left out.
     tables: list[LocalTable]
-    #: The param groups through which schedulers reach the tables. Plain TorchRec has none.
-    table_groups: dict[str, dict[str, Any]]
     dense: dict[str, Dense]
 
 
@@ -58,29 +54,16 @@ def read_train_state(sharded: nn.Module, optimizer: torch.optim.Optimizer | None
         raise InputError("the optimizer holds none of this model's parameters. Pass its own.")
     owners = given | owners
 
-    hand_over_learning_rates(sharded)
-    tables, table_groups = [], {}
-    for path, collection in local_shards.collections(sharded).items():
-        for name, table in local_shards.tables_of(collection, path, owners).items():
-            if collection_config := getattr(collection, "collection_config", None):
-                if collection_config.tables[name].optimizer.frozen:
-                    continue
-                table_groups[table.key] = collection_config.tables[name].optimizer.param_group
-            tables.append(table)
+    found = local_shards.collections(sharded).items()
+    tables = [
+        t for path, each in found for t in local_shards.tables_of(each, path, owners).values()
+    ]
     return TrainState(
         tensors,
         {key: value for key, value in state.items() if key not in tensors},
         tables,
-        table_groups,
         {key: _dense(p, owners[p]) for key, p in dense.items() if p in owners},
     )
-
-
-def hand_over_learning_rates(sharded: nn.Module) -> None:
-    """Bring the kernels' learning rates up to date with what schedulers have set."""
-    model = local_shards.unwrap(sharded)
-    for collection in model.collections.values() if isinstance(model, ShardedModel) else ():
-        collection.hand_over_learning_rates()
 
 
 def _dense(parameter: nn.Parameter, owner: torch.optim.Optimizer) -> Dense:
@@ -92,6 +75,7 @@ def _dense(parameter: nn.Parameter, owner: torch.optim.Optimizer) -> Dense:
 def _ordinary(optimizer: Any) -> list[torch.optim.Optimizer]:
     """Return the optimizers of torch.optim inside Shardwise's and TorchRec's wrappers."""
     if isinstance(optimizer, ModelOptimizer):
+        optimizer.adopt_unfrozen()
         return _ordinary(optimizer.dense)
     if hasattr(optimizer, "optimizers"):
         return [each for _, part in optimizer.optimizers for each in _ordinary(part)]
