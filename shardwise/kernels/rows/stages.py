@@ -102,7 +102,7 @@ class Request:
         hop = self._hops[len(self.legs)]
         counts = torch.stack([self._counts, self._message.wait()]).tolist()
         self.legs.append(leg := Leg(self._by_rank(hop, counts[0]), self._by_rank(hop, counts[1])))
-        keys = self.distinct[-1].count(sum(leg.asked)) % hop.stride
+        keys = self.distinct[-1].count(sum(leg.asked)) % hop.edges[1]
         self._message = self._wire.start(keys.to(integer_type(hop.stride)), leg.asked, leg.served)
 
     def _by_rank(self, hop: Hop, by_peer: list[int]) -> list[int]:

@@ -65,10 +65,11 @@ class HeldBags:
         size, bag = (len(bags.offsets) - 1) // features, bags.bag_of_each_id()
         tops = list(itertools.accumulate((s.size[0] for s in self.tables.shards), initial=0))
         shifts = torch.tensor([tops[index] for index in self.tables.table_of_feature])
-        keys = bags.ids + shifts.to(device, non_blocking=True)[bag // size]
+        feature = bag // size
+        keys = bags.ids + shifts.to(device, non_blocking=True)[feature]
         outputs, weights = None, bags.weights
         if self._pooling != PoolingMode.NONE:
-            outputs, gradient = bag % size * features + bag // size, self._by_bag(gradient)
+            outputs, gradient = (bag - feature * size) * features + feature, self._by_bag(gradient)
         if self._pooling == PoolingMode.MEAN:
             weights = (1 if weights is None else weights) / bags.offsets.diff()[bag]
         yield from summed_by_key(keys, gradient, outputs, weights)

@@ -64,12 +64,14 @@ def install():
         default_stream=lambda device=None: Stream(stream_id=0),
         synchronize=lambda device=None: torch.accelerator.synchronize(),
         empty_cache=_constant(None),
+        mem_get_info=_constant((_PROPERTIES.total_memory,) * 2),
         memory_reserved=_constant(0),
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         manual_seed=torch.default_generator.manual_seed,
         manual_seed_all=_constant(None),
     )
+    torch.cuda.nccl.version = _constant((0, 0, 0))
     resize_on_cpu = torch.UntypedStorage.resize_
 
     def resize(storage, size):

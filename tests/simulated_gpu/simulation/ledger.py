@@ -215,9 +215,10 @@ def _synchronize(name, clocks):
 
 
 def _check_free(block):
-    """Torch's allocator hands a freed block straight to the next tensor of the block's stream."""
-    for stream, use in block.last_uses.items():
-        if stream not in block.recorded_streams and not _follows(_clocks[block.stream], use):
+    """Torch's allocator reuses a freed block on its stream, once the recorded ones got this far."""
+    clocks = [_clocks[stream] for stream in (block.stream, *block.recorded_streams)]
+    for use in block.last_uses.values():
+        if not any(_follows(clock, use) for clock in clocks):
             books.faults.append(f"early free: a block of stream {block.stream}, in {use.entry}")
 
 

@@ -95,6 +95,8 @@ def _signature(op):
 
 def _kernel(name, body=None, cpu_only=False, also_writes=(), guard=lambda _: None):
     op = find(name)
+    # A number in a tensor's place arrives as a number, which only these operators' Scalar forms take.
+    on_cpu = op.overloadpacket if re.match(r"aten::(remainder|fmod|bitwise_|xlogy)", name) else op
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     # FBGEMM's check writes only where an id is wrong.
     written = [] if "bounds_check" in name else [*written, *also_writes]
@@ -109,7 +111,7 @@ def _kernel(name, body=None, cpu_only=False, also_writes=(), guard=lambda _: Non
 
             host_args, host_kwargs = on_host(args), on_host(kwargs)
             host = named_arguments(op, host_args, host_kwargs)
-            result = body(SimpleNamespace(**host)) if body else op(*host_args, **host_kwargs)
+            result = body(SimpleNamespace(**host)) if body else on_cpu(*host_args, **host_kwargs)
             outputs = tensors_in([named[each] for each in written])
             twins = tensors_in([host[each] for each in written])
             for output, twin in zip(outputs, twins, strict=True):
