@@ -32,6 +32,8 @@ from shardwise.reports.text import figure
 
 #: TorchRec's default for each rank.
 HOST_BYTES = 128 * 2**30
+#: TorchRec's search is ended, with no plan, after this many times the limit of one proposer.
+OVERRUN = 60
 #: A multiple that rounds to less than 1.00 is a loss.
 LOSS = 0.995
 
@@ -149,6 +151,7 @@ def torchrec_plan(model, cluster, limit_s, cost_model="shardwise"):
     from torchrec.distributed.planner.types import PlannerError
 
     from shardwise.integrations.baseline import stock_placements
+    from shardwise.integrations.deadline import OverdueError
 
     plans, cut_short = [], False
     for ruled in (model, model.replace(min_width=32)):
@@ -157,8 +160,9 @@ def torchrec_plan(model, cluster, limit_s, cost_model="shardwise"):
         bounded = [Bounded(proposer, limit_s) for proposer in defaults]
         job = Job(ruled, cluster, costs_for(cost_model, ruled, cluster), Budget())
         try:
-            tables = stock_placements(job, proposer=bounded)
-        except PlannerError:
+            tables = stock_placements(job, OVERRUN * limit_s, proposer=bounded)
+        except (PlannerError, OverdueError) as error:
+            cut_short |= isinstance(error, OverdueError)
             continue
         plans.append(cost_torchrec_job(model, cluster, tables, TorchRecSettings(), cost_model))
         cut_short |= any(proposer.cut_short for proposer in bounded)
