@@ -1,8 +1,10 @@
 """A plan's sharded tables beside the unsharded ones, through the same steps on the same batches."""
 
+import contextlib
 import copy
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,11 @@ from shardwise.core.plan import Plan
 from shardwise.core.table import DataType, Optimizer
 from shardwise.formats.modules import match_tables
 from shardwise.kernels.mesh import rank_device
-from shardwise.measure.synthetic import Tables, draw_batch, table_of
+from shardwise.measure.synthetic import Batch, Tables, draw_batch, table_of
+from shardwise.training.batches import moved
+from shardwise.training.optim.optimizer import optimizer
 from shardwise.training.optim.options import TableOptimizer, table_optimizer
+from shardwise.training.pipeline import TrainPipeline
 from shardwise.training.shard import shard
 from shardwise.training.state.state_dicts import full_state_dict, full_table_state
 
@@ -36,6 +41,8 @@ _STORED_AS = {
     DataType.INT8: torch.qint8,
     DataType.INT4: torch.quint4x2,
 }
+#: One rank's batch, and the seed of its gradients.
+_Sample = tuple[Batch, int]
 
 
 class Difference(NamedTuple):
@@ -44,6 +51,21 @@ class Difference(NamedTuple):
     outputs: float = 0.0
     weights: float = 0.0
     optimizer_state: float = 0.0
+
+
+class _WithLoss(Tables):
+    """Tables with a loss whose gradient is random noise, drawn from the batch's seed."""
+
+    def forward(  # type: ignore[override]
+        self, batch: Batch, seed: int
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        rng, outputs = np.random.default_rng(seed), self.by_key(batch)
+        products = [
+            (each * torch.from_numpy(rng.standard_normal(each.shape, np.float32)).to(each.device))
+            for each in outputs.values()
+        ]
+        loss = torch.stack([each.sum() for each in products]).sum()
+        return loss, {key: each.detach().cpu().clone() for key, each in outputs.items()}
 
 
 def compare(plan: Plan, steps: int, seed: int = 0) -> dict[str, Difference]:
@@ -64,12 +86,12 @@ def compare(plan: Plan, steps: int, seed: int = 0) -> dict[str, Difference]:
         worst = max(getattr(found[name], field), _distance(got, expected))
         found[name] = found[name]._replace(**{field: worst})
 
-    for step in range(steps):
+    batches = (_draw(model, (seed, step, rank)) for step in range(steps))
+    for step, own in enumerate(_sharded_steps(sharded, plan, batches)):
         outputs: list[Any] = [None] * len(ranks)
-        own = _step(sharded.module, model, (seed, step, rank), rank_device(), 1)
         dist.gather_object(own, None if rank else outputs)
         for other in () if rank else ranks:
-            expected = _step(whole, model, (seed, step, other), torch.device("cpu"), 1 / len(ranks))
+            expected = _step(whole, model, _draw(model, (seed, step, other)), 1 / len(ranks))
             for (key, want), got in zip(expected.items(), outputs[other].values(), strict=True):
                 note(table_of(key), "outputs", got, want)
         for trainer in trainers.values():
@@ -86,7 +108,7 @@ def compare(plan: Plan, steps: int, seed: int = 0) -> dict[str, Difference]:
 
 
 def _unsharded(model: Model) -> Tables:
-    whole = Tables(model, "cpu")
+    whole = _WithLoss(model, "cpu")
     for parameter in whole.parameters():
         nn.init.uniform_(parameter, -0.5, 0.5)
     for index, collection in enumerate(whole.collections):
@@ -102,19 +124,40 @@ def _unsharded(model: Model) -> Tables:
     return whole
 
 
+def _draw(model: Model, seed: tuple[int, ...]) -> _Sample:
+    rng = np.random.default_rng(seed)
+    return draw_batch(model, rng, ragged=True), int(rng.integers(2**31))
+
+
+def _sharded_steps(
+    sharded: nn.Module, plan: Plan, samples: Iterator[_Sample]
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield this rank's outputs in each step."""
+    if not runs_under_pipeline(plan):
+        for sample in samples:
+            yield _step(sharded, plan.model, moved(sample, rank_device()), 1)
+        return
+    pipeline = TrainPipeline(sharded, optimizer(sharded), rank_device())
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield pipeline.progress(samples)
+
+
+def runs_under_pipeline(plan: Plan) -> bool:
+    """Tell whether a plan is compared under `TrainPipeline`, which alone runs its lookahead."""
+    asked = plan.model.pipeline == "lookahead" or any(each.lookahead for each in plan.tables)
+    return asked and not plan.model.inference
+
+
 def _step(
-    tables: Tables, model: Model, seed: tuple[int, ...], device: torch.device, share: float
+    tables: nn.Module, model: Model, sample: _Sample, share: float
 ) -> dict[str, torch.Tensor]:
     """Run one rank's batch forward and backward. `share` scales the gradient."""
-    rng = np.random.default_rng(seed)
-    batch = [features.to(device) for features in draw_batch(model, rng, ragged=True)]
     with torch.set_grad_enabled(not model.inference):
-        outputs = tables.by_key(batch)
+        loss, outputs = tables(*sample)
     if not model.inference:
-        noise = [rng.standard_normal(output.shape, np.float32) for output in outputs.values()]
-        gradients = [torch.from_numpy(each).to(device) * share for each in noise]
-        torch.autograd.backward(list(outputs.values()), gradients)
-    return {key: output.detach().cpu().clone() for key, output in outputs.items()}
+        (loss * share).backward()
+    return outputs
 
 
 class _Trainer:

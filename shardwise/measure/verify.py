@@ -1,5 +1,6 @@
 """Whether a plan's layout computes what the unsharded model does, tried small on local ranks."""
 
+import math
 from dataclasses import dataclass, replace
 
 from shardwise.common.errors import some
@@ -11,7 +12,7 @@ from shardwise.core.padding import padded_layout, padding
 from shardwise.core.plan import Plan
 from shardwise.core.table import DataType, Optimizer, Pooling, Table
 from shardwise.devices.cluster import RankGroup
-from shardwise.measure.comparison import Difference, compare
+from shardwise.measure.comparison import Difference, compare, runs_under_pipeline
 from shardwise.measure.launch import launch, under_torchrun
 from shardwise.measure.machine import device_type_for, require_room
 from shardwise.measure.scaling import cap_plan_rows, max_rows_within, without_rules
@@ -22,6 +23,8 @@ from shardwise.measure.synthetic import with_plain_names
 _MAX_ROWS = 211
 _BATCH_SIZE = 16
 _MAX_IDS_PER_BAG = 8.0
+#: Under lookahead, so many ids in a global batch leave the next with shared rows and with others.
+_LOOKAHEAD_IDS = _MAX_ROWS
 #: Every rank builds the whole tables once.
 _WEIGHT_BYTES = 32 * MIB
 #: By the coarsest type that a value passes through: about ten of its roundings.
@@ -46,6 +49,11 @@ class Verification:
         model = self.trial.model
         types = (model.by_name[name].dtype, model.wire_dtype)
         return max(_TOLERANCES.get(each, _FP32_TOLERANCE) for each in types)
+
+    @property
+    def pipelined(self) -> bool:
+        """Whether the trial ran under `TrainPipeline`."""
+        return runs_under_pipeline(self.trial)
 
     @property
     def mismatches(self) -> list[str]:
@@ -74,7 +82,10 @@ def trial_of(plan: Plan, max_rows: int | None, max_ranks: int) -> tuple[Plan, st
     """Return a small plan of the same layouts, its device type, and what it leaves unchecked."""
     unchecked = ["Memory and speed at full size."]
     if plan.cluster.world_size > max_ranks and not under_torchrun():
+        relayed = any(placement.per_host for placement in plan.tables)
         ranks, plan = plan.cluster.world_size, _folded(plan, max_ranks)
+        if relayed and not rules.can_share_per_host(plan.cluster):
+            unchecked.append("per_host, which takes at least 4 ranks.")
         unchecked.append(
             f"The exchanges among all {ranks} ranks: their shards were dealt to "
             f"{plan.cluster.world_size}. Raise --max-ranks, or use torchrun."
@@ -114,8 +125,10 @@ def _stand_in(
     table: Table, placement: Placement, plan: Plan, on_cpu: bool
 ) -> tuple[Table, list[str]]:
     """Return `table` with light traffic and settings that can be compared, and what changed."""
+    bags = _BATCH_SIZE * plan.cluster.world_size * table.num_features
+    most_ids = min(_MAX_IDS_PER_BAG, _LOOKAHEAD_IDS / bags if placement.lookahead else math.inf)
     small = table.replace(
-        pooling_factor=max(1.0, min(table.ids_per_bag, _MAX_IDS_PER_BAG)),
+        pooling_factor=min(max(table.ids_per_bag, 1.0), most_ids),
         bags_per_sample=1.0,
         zipf=None,
         frequency=None,
@@ -172,6 +185,8 @@ def _folded(plan: Plan, max_ranks: int) -> Plan:
             host, local = divmod(rank, old.ranks_per_host)
             first = host % hosts * per_host + local % per_host
             ranks += range(first, first + span)
-        return replace(placement, ranks=tuple(ranks))
+        relayed = placement.per_host and rules.can_share_per_host(cluster)
+        layout = replace(placement.layout, per_host=relayed)
+        return replace(placement, layout=layout, ranks=tuple(ranks))
 
     return replace(plan, cluster=cluster, tables=tuple(map(fold, plan.tables)))

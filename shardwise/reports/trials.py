@@ -101,7 +101,7 @@ class VerifyReport(Report):
                 "Ran",
                 f"{counted(found.steps, 'step')} on {trial.cluster.world_size} {found.device_type} "
                 f"ranks as {counted(trial.cluster.hosts, 'host')}, with at most "
-                f"{_longest(trial):,} rows a table",
+                f"{_longest(trial):,} rows a table{', under TrainPipeline' * found.pipelined}",
             ),
             (
                 "Largest difference",
@@ -111,7 +111,8 @@ class VerifyReport(Report):
         ]
         by_type: dict[str, list[str]] = {}
         for placement in trial.tables:
-            by_type.setdefault(placement.sharding, []).append(placement.name)
+            flags = ", lookahead" * placement.lookahead + ", per host" * placement.per_host
+            by_type.setdefault(placement.sharding + flags, []).append(placement.name)
         rows = [
             [sharding, f"{len(names):,}", *self._largest(names)]
             for sharding, names in by_type.items()

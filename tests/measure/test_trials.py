@@ -114,6 +114,30 @@ def test_verify_exits_1_and_names_the_table_that_computes_wrong_numbers(saved, c
     assert "model for t1." in err
 
 
+def compare_with_held_gradients_lost(*args):
+    from shardwise.kernels.rows.lookahead import Lookahead
+
+    Lookahead.finish_step = lambda self: None
+    return comparison.compare(*args)
+
+
+def test_verify_runs_lookahead_under_the_pipeline_and_would_see_it_fail(saved, capsys, monkeypatch):
+    tables = [
+        sw.Table(name="bags", rows=10**6, dim=8, pooling_factor=30),
+        sw.Table(name="tokens", rows=10**6, dim=8, pooling="none", pooling_factor=3),
+    ]
+    rules = {"pipeline": "lookahead", "lookahead": True, "per_host": True}
+    model = sw.Model(tables=tables, batch_size=512, optimizer="adagrad", dense_ms=1, **rules)
+    path = saved(sw.plan(model, sw.Cluster.of("h100", 16)))
+    assert run(["verify", path, "--max-ranks", "4"]) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "under TrainPipeline" in out
+    assert "lookahead, per host" in out
+    monkeypatch.setattr(verify, "compare", compare_with_held_gradients_lost)
+    assert run(["verify", path, "--max-ranks", "2"]) == 1
+    assert "per_host, which takes" in " ".join(capsys.readouterr().out.split())
+
+
 def test_random_models_match():
     results = random_models.check(range(6))
     assert [result.mismatches for result in results.values()] == [[]] * 6
