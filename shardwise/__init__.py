@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwise.integrations.planner import ShardingPlanner as ShardingPlanner
     from shardwise.job.auto_plan import auto_plan as auto_plan
     from shardwise.job.monitor import Monitor as Monitor
+    from shardwise.job.trial import trial as trial
     from shardwise.measure.calibration import calibrate as calibrate
     from shardwise.measure.dense_layers import describe_dense as describe_dense
     from shardwise.profiling.measure import profile as profile
@@ -74,6 +75,7 @@ _EXPORTS = {
     "save_checkpoint": "training.state.checkpoint",
     "shard": "training.shard",
     "size": "reports.scaling",
+    "trial": "job.trial",
 }
 _RUNTIME_PACKAGES = ("kernels.", "training.", "integrations.", "job.", "measure.dense_layers")
 

@@ -27,3 +27,8 @@ def declared_optimizers(parameter: Any) -> list[tuple[type, dict[str, Any]]]:
 def declare_optimizer_class(parameter: Any, optimizer_class: type) -> None:
     """Name a table's optimizer to TorchRec's estimators, without making one."""
     parameter._optimizer_classes = [optimizer_class]
+
+
+def declare_fused_params(parameter: Any, fused_params: dict[str, Any]) -> None:
+    """Have TorchRec's sharders train a table with these keywords of FBGEMM's, and by no other."""
+    parameter._optimizer_classes, parameter._optimizer_kwargs = [None], [fused_params]

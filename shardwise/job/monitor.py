@@ -18,12 +18,11 @@ from shardwise.core.model import Model
 from shardwise.job.common import plan_together, stage_seconds
 from shardwise.job.headroom import Headroom
 from shardwise.kernels.agreement import all_gather_objects
-from shardwise.kernels.local_shards import unwrap
 from shardwise.measure.machine import memory_in_use
 from shardwise.measure.timing import Instant, max_over_ranks
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, merged_traffic
 from shardwise.reports.drift import Drift
-from shardwise.training.model import ShardedModel
+from shardwise.training.model import sharded_model
 
 #: How many of the latest sampled steps show the traffic, and how many of the latest steps the time.
 _SAMPLES, _TIMED_STEPS = 8, 32
@@ -65,9 +64,7 @@ class Monitor:
     """
 
     def __init__(self, sharded: nn.Module) -> None:
-        model = unwrap(sharded)
-        if not isinstance(model, ShardedModel):
-            raise InputError(f"a {type(model).__name__} has no plan. Pass what shard() returned.")
+        model = sharded_model(sharded)
         self._model, self._device = model, model.mesh.device
         #: For each collection, the features of each of its tables.
         self._features: dict[str, dict[str, list[str]]] = {

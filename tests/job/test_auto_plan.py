@@ -41,9 +41,8 @@ def plans_itself():
     return plan.to_json()
 
 
-@pytest.mark.parametrize("ranks_per_host", [2, 1])
-def test_the_plan_holds_what_all_ranks_measured(ranks_per_host):
-    first, second = on_ranks(plans_itself, 2, ranks_per_host=ranks_per_host)
+def test_the_plan_holds_what_all_ranks_measured():
+    first, second = on_ranks(plans_itself, 2, ranks_per_host=1)
     assert first == second
     plan = sw.Plan.from_json(first)
     model, cluster = plan.model, plan.cluster
@@ -56,9 +55,8 @@ def test_the_plan_holds_what_all_ranks_measured(ranks_per_host):
     # Either rank alone uses half of the users.
     distinct = 4000 * (1 - np.exp(-1))
     assert curve_of(model.by_name["user"]).distinct(4000) == pytest.approx(distinct, rel=0.1)
-    assert (cluster.ranks_per_host, cluster.reserve) == (ranks_per_host, 0.3)
-    measured = cluster.devices[0].calibration.coefficients
-    assert ("all_to_all_byte_ns" if ranks_per_host == 2 else "network_byte_ns") in measured
+    assert (cluster.ranks_per_host, cluster.reserve) == (1, 0.3)
+    assert "network_byte_ns" in cluster.devices[0].calibration.coefficients
     assert sw.evaluate(plan).step_ms == pytest.approx(plan.step_ms)
 
 

@@ -71,6 +71,15 @@ def watches():
     assert report.plan.tables != sharded.plan.tables
 
     sw.reshard(sharded, report.plan)
+    pipeline = sw.TrainPipeline(sharded, optimizer, sharded.device)
+    stream = iter(jobs.batches(rank, 14, items=9))
+    for _ in range(11):
+        pipeline.progress(stream)
+    seen = monitor.model()
+    assert (seen.by_name["item"].pooling_factor, seen.by_name["item"].bags_per_sample) == (10, 1)
+    monitor.close()
+    list(map(pipeline.progress, [stream] * 3))
+    assert monitor.figures()["steps"] == 29
     return figures, report.plan.to_json()
 
 
