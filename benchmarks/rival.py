@@ -114,7 +114,7 @@ def _all_to_all(
         for peer in range(size)
         if peer != rank and tensors[peer].numel()
     ]
-    received[rank].copy_(sent[rank])
+    received[rank].copy_(sent[rank].view_as(received[rank]))
     pending = _Pending(messages)
     if async_op:
         return pending
