@@ -14,8 +14,10 @@ from torchrec.distributed.types import Awaitable, CommOp, NoWait
 from shardwise.core.layout import Placement
 from shardwise.kernels.autograd import with_gradient_receiver
 from shardwise.kernels.bags.awaitables import Waiting
+from shardwise.kernels.bags.stock import is_row_wise_fp8
 from shardwise.kernels.part import Columns, Output, Part, Setting, Tracker, bags_of
 from shardwise.kernels.rows.exchange import Batch, Codecs, RowExchange, joined
+from shardwise.kernels.rows.fp8 import RowWiseFP8
 from shardwise.kernels.rows.lanes import keep_for
 from shardwise.kernels.rows.lookahead import Lookahead, Ticket
 from shardwise.kernels.rows.pooling import Bags
@@ -80,7 +82,8 @@ class RowPart(Part[RequestedRows]):
         relays = setting.ranks_per_host if first.per_host else 1
         routing = Routing([each for *_, each in sources], mesh.rank, mesh.size, mesh.device, relays)
         codec = (setting.codecs or {}).get(CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL.name)
-        on_wire = Codecs(codec.forward, codec.backward) if codec else Codecs()
+        both = (codec.forward, codec.backward) if codec else ()
+        on_wire = Codecs(*(RowWiseFP8(self._width) if is_row_wise_fp8(c) else c for c in both))
         arguments = routing, len(sources), config.pooled, self._look_up_rows
         self._exchange: RowExchange | Lookahead
         self._lookahead = None

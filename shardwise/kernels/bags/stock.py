@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
@@ -50,6 +51,11 @@ def forget_collections(model: DistributedModelParallel) -> None:
 def wrapped_optimizer(optimizer: object) -> object | None:
     """Return the optimizer inside one of TorchRec's wrappers, or None if there is none."""
     return getattr(optimizer, "_optimizer", None)
+
+
+def is_row_wise_fp8(codec: Any) -> bool:
+    """Tell whether one of TorchRec's codecs sends FP8 with a scale for each block of values."""
+    return getattr(codec, "_comm_precision", None) is SparseType.FP8 and codec._row_dim > 0
 
 
 def _kernels_of(collection: Any) -> Iterator[Any]:
