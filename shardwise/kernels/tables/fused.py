@@ -5,6 +5,7 @@ in `update`. The latest lookup's is reused where it can be, so a plain step look
 """
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -124,6 +125,8 @@ class FusedTables:
         self.kernel.iter = self.kernel.iter.cpu()
         self._configured: Mapping[str, float] = {}
         self._averaged_in_step = 0
+        #: The ids of the batches that have been prefetched, and not yet looked up.
+        self._prefetched: deque[torch.Tensor] = deque()
         self._latest: tuple[torch.Tensor, Step, GradientEdge] | None = None
 
     def look_up(self, bags: Bags, training: bool) -> torch.Tensor:
@@ -148,6 +151,10 @@ class FusedTables:
 
     def _forward(self, bags: Bags, step: Step, training: bool) -> torch.Tensor:
         kernel, self._latest = self.kernel, None
+        if self._prefetched:
+            ids = self._prefetched.popleft()
+            if (ids.data_ptr(), len(ids)) != (bags.ids.data_ptr(), len(bags.ids)):
+                self._forget_prefetched()
         if step.hyperparameters != self._configured:
             self._configured = step.hyperparameters
             others = dict(step.hyperparameters)
@@ -160,16 +167,39 @@ class FusedTables:
             if not self.rule.kind.facts.class_name:  # These take a moving average in a lookup.
                 kernel.training = training and self._averaged_in_step != step.number
                 self._averaged_in_step = step.number if training else self._averaged_in_step
+        fills_cache = not kernel.timesteps_prefetched
+        if fills_cache:
+            self._wait_for_prefetches()
         with torch.set_grad_enabled(training), without_checkpoint_hooks():
             output = kernel(bags.ids.long(), bags.offsets, bags.weights)
             if training:
                 self._latest = bags.ids, step, get_gradient_edge(output)
+        if fills_cache:
+            self._prefetches_wait()
         return output.detach()
 
     def prefetch(self, bags: Bags, forward_stream: torch.Stream | None) -> None:
-        """Bring the bags' rows into the cache, if there is one."""
-        if self.kernel.lxu_cache_weights.numel() and len(bags.ids):
-            self.kernel.prefetch(bags.ids.long(), bags.offsets.long(), forward_stream)
+        """Bring the bags' rows into the cache, if there is one that locks the rows in use."""
+        kernel = self.kernel
+        if kernel.prefetch_pipeline and kernel.lxu_cache_weights.numel() and len(bags.ids):
+            kernel.prefetch(bags.ids.long(), bags.offsets.long(), forward_stream)
+            self._prefetched.append(bags.ids)
+
+    def _forget_prefetched(self) -> None:
+        """FBGEMM would give the next lookup, whatever its ids, the prefetched batch's slots."""
+        self._wait_for_prefetches()
+        self._prefetched.clear()
+        self.kernel.timesteps_prefetched.clear()
+        self.kernel.lxu_cache_locations_list.clear()
+        self.kernel.lxu_cache_locking_counter.zero_()
+
+    def _wait_for_prefetches(self) -> None:
+        if stream := self.kernel.prefetch_stream:
+            torch.accelerator.current_stream().wait_stream(stream)
+
+    def _prefetches_wait(self) -> None:
+        if stream := self.kernel.prefetch_stream:
+            stream.wait_stream(torch.accelerator.current_stream())
 
     def local_shards(self) -> Iterator[tuple[str, LocalShard]]:
         """Yield each shard's memory and state, padding included, after its table's name."""
@@ -191,12 +221,17 @@ class FusedTables:
 
     def flush(self) -> None:
         """Write cached rows back, so that `local_shards` has their values."""
+        self._wait_for_prefetches()
         self.kernel.flush()
+        self._prefetches_wait()
 
     def forget(self) -> None:
         """Forget cached rows and the latest lookup, since the weights have been written to."""
         self._latest = None
+        if self._prefetched:
+            self._forget_prefetched()
         self.kernel.reset_cache_states()
+        self._prefetches_wait()
 
     def steps_of(self, name: str) -> int:
         """Return how many updates a table has had."""
