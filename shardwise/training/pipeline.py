@@ -118,8 +118,8 @@ class TrainPipeline:
             InputError: `batches` is no iterator, or the model returns no loss.
         """
         training = self._model.module.training
+        queue = self._queue_of(batches)
         with self._beside():
-            queue = self._queue_of(batches)
             self._fill(queue, batches)
             if not queue[0].is_on_all_ranks():
                 self._end(queue)

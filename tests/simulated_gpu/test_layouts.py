@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 
+import shardwise as sw
 from tests.simulated_gpu.jobs import ROWS, Job
-from tests.simulated_gpu.trainers import check
+from tests.simulated_gpu.trainers import Sharded, check
 
 ONE_LEVEL = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 TWO_LEVEL = ["table_row_wise", "table_column_wise", "grid_shard"]
@@ -35,7 +37,7 @@ def test_weights_that_are_learned_for_each_position(gpus):
     check(gpus, Job(["table_wise", "column_wise", "table_wise"], pooling="learned"))
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad"])
+@pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "adam"])
 def test_optimizers(gpus, optimizer):
     layouts = ["table_wise", "row_wise", "row_wise+dedup", "table_wise+dedup"]
     # A replicated table trains by torch's Adam, which also moves the rows that no batch uses.
@@ -69,9 +71,31 @@ def one_hot_row(lengths, ids, step, rank):
     return lengths * 8, torch.where(ids < 90, 7, ids)
 
 
-@pytest.mark.parametrize("edit", [out_of_range, sometimes_none])
-def test_odd_batches(gpus, edit):
-    check(gpus, Job(ONE_LEVEL + DEDUP, ONE_LEVEL + DEDUP[1:2], edit_ids=edit))
+LENIENT = {"edit_ids": out_of_range, "options": {"bounds_check_mode": BoundsCheckMode.WARNING}}
+
+
+@pytest.mark.parametrize("odd", [LENIENT, {"edit_ids": sometimes_none}], ids=["bad ids", "no ids"])
+def test_odd_batches(gpus, odd):
+    check(gpus, Job(ONE_LEVEL + DEDUP, ONE_LEVEL + DEDUP[1:2], **odd))
+
+
+def one_bad_id(lengths, ids, step, rank):
+    ids[0] = ROWS if (step, rank) == (2, 1) else ids[0]
+    return lengths, ids
+
+
+def until_refused(trainer):
+    trainer.step()
+    trainer.step()
+    if isinstance(trainer, Sharded):
+        with pytest.raises(sw.InputError, match=f"rank 1.* {ROWS} "):
+            trainer.step()
+        del trainer.seen[2:]
+
+
+@pytest.mark.parametrize("layout", ["row_wise", "row_wise+dedup", "data_parallel"])
+def test_by_default_a_bad_id_raises_on_every_rank_before_a_weight_changes(gpus, layout):
+    check(gpus, Job([layout] * 2, edit_ids=one_bad_id), until_refused)
 
 
 def test_a_row_that_most_ids_name(gpus):

@@ -81,6 +81,9 @@ class Sharded(Trainer):
     def weights(self):
         return sw.full_state_dict(self.model)
 
+    def load(self, weights):
+        sw.load_full_state_dict(self.model, weights)
+
     def reshard(self, **layouts):
         self.model = sw.reshard(self.model, self.job.replace(**layouts).plan())
 
@@ -114,6 +117,9 @@ class Unsharded(Trainer):
 
     def weights(self):
         return {key: value.clone() for key, value in self.model.state_dict().items()}
+
+    def load(self, weights):
+        self.model.load_state_dict(weights)
 
     def reshard(self, *_, **layouts):
         """Do nothing: how tables are sharded must not show."""
@@ -163,6 +169,27 @@ class Outcome(NamedTuple):
 def plain(trainer):
     for _ in range(STEPS):
         trainer.step()
+
+
+def reading_the_tables(trainer):
+    for _ in range(STEPS):
+        trainer.step()
+        trainer.seen.append(trainer.weights())
+
+
+def evaluating(trainer):
+    for _ in range(STEPS):
+        trainer.step()
+        with torch.no_grad():
+            trainer.loss_of(STEPS)
+
+
+def loading(trainer):
+    start = trainer.weights()
+    for step in range(STEPS):
+        trainer.step()
+        if step == 1:
+            trainer.load(start)
 
 
 def train(job, loop=plain, *args):

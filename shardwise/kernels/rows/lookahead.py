@@ -229,7 +229,9 @@ class Lookahead:
         def work() -> tuple[torch.Tensor, torch.Tensor]:
             request, codec = ticket.batch.wait().request, self._codecs.gradients
             which = split.wait()[shared] if split else request.everything
-            return which.rows, stages.push(request, gradients, self._rows.wire, codec, which).wait()
+            # NCCL gets only the lane's own memory, so that the step's stream is free to reuse its.
+            own = gradients if split or gradients.is_cpu else gradients.clone()
+            return which.rows, stages.push(request, own, self._rows.wire, codec, which).wait()
 
         return self._rows.submit(work, gradients, patient)
 

@@ -61,7 +61,7 @@ def sum_gradients(
     order, starts = distinct.order, distinct.starts
     outputs = order if outputs is None else outputs.index_select(0, order)
     weights = None if weights is None else weights.index_select(0, order)
-    if gradients.is_cpu or len(order) <= _RUN:
+    if gradients.is_cpu or not len(order):
         return sum_bags(gradients, Bags(outputs, starts, weights))
     cuts = distinct.is_first.clone()
     cuts[::_RUN] = True
