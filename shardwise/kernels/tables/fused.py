@@ -171,7 +171,8 @@ class FusedTables:
         if fills_cache:
             self._wait_for_prefetches()
         with torch.set_grad_enabled(training), without_checkpoint_hooks():
-            output = kernel(bags.ids.long(), bags.offsets, bags.weights)
+            # torch.fx replaces Module.__call__ in all threads while it traces, and lanes run then.
+            output = kernel.forward(bags.ids.long(), bags.offsets, bags.weights)
             if training:
                 self._latest = bags.ids, step, get_gradient_edge(output)
         if fills_cache:
