@@ -7,6 +7,7 @@ import math
 import torch
 import torch.distributed as dist
 import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import nn
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.optim import RowWiseAdagrad
@@ -16,7 +17,8 @@ from shardwise.formats.modules import match_tables
 from shardwise.kernels.agreement import all_gather_objects
 from shardwise.measure.synthetic import Tables, matrices
 
-STEPS, MIDWAY, OVERFLOWING_STEP = 4, 2, 1
+STEPS, MIDWAY, SKIPPED_STEP = 6, 3, 1
+MAX_NORM, DECAY = 0.5, 0.7
 #: An eps that keeps Adagrad from turning the rounding of a gradient near 0 into a whole step.
 LR, EPS = 0.1, 0.1
 OPTIMIZERS = {
@@ -32,7 +34,7 @@ class Loop:
 
     meta_weights: bool
     seeds_by_rank: bool
-    update_in_step: bool
+    update_in_backward: bool
     #: One rank overflows in one step.
     scaler: bool
     #: Over three batches: "no_sync", or "accumulation" with every pass synchronised.
@@ -41,7 +43,18 @@ class Loop:
     #: Which of two heads, and of two bottom layers, a batch uses: by "rank" or by "step".
     heads_by: str
     evaluation: str
-    pipeline: bool
+    #: "TorchRec's pipeline" or "TrainPipeline".
+    pipeline: str
+    clipping: bool
+    #: One step's gradients are dropped, and it is not taken.
+    skipped_step: bool
+    #: Each loss has two backward passes, of half of it each.
+    retained_graph: bool
+    scheduler: bool
+    #: The first table is frozen when it is sharded, and unfrozen midway.
+    unfreezing: bool
+    #: Every forward pass has a lookup whose output nobody reads.
+    unread_output: bool
     midway: str
     #: Ranks' batches differ in size, and some have no sample, or no id.
     uneven_batches: bool
@@ -60,18 +73,23 @@ def random_loop(rng):
     def sometimes(share=0.3):
         return rng.random() < share
 
-    pipeline = sometimes(0.15)
-    scaler = not pipeline and sometimes(0.25)
-    in_step = scaler or sometimes(0.2)
+    pipeline = rng.choice(["", "", "", "TorchRec's pipeline", "TrainPipeline", "TrainPipeline"])
+    # TorchRec's pipeline runs one plain step, and calls each collection once.
+    free = pipeline != "TorchRec's pipeline"
+    in_step = sometimes(0.8)
     return Loop(
         meta_weights=sometimes(),
         seeds_by_rank=sometimes(),
-        update_in_step=in_step,
-        scaler=scaler,
-        accumulation=""
-        if pipeline
-        else rng.choice(["", "", "no_sync", *["accumulation"] * in_step]),
-        called_twice=not pipeline and sometimes(),
+        update_in_backward=not in_step,
+        scaler=free and in_step and sometimes(0.25),
+        accumulation=rng.choice(["", "", "no_sync", *["accumulation"] * in_step]) if free else "",
+        called_twice=free and sometimes(),
+        clipping=free and in_step and sometimes(),
+        skipped_step=not pipeline and in_step and sometimes(),
+        retained_graph=not pipeline and in_step and sometimes(0.2),
+        scheduler=sometimes(0.4),
+        unfreezing=sometimes(0.2),
+        unread_output=free and sometimes(0.15),
         heads_by=rng.choice(["", "", "rank", "step"]),
         evaluation=rng.choice(["", "", "no_grad", "inference_mode"]),
         pipeline=pipeline,
@@ -129,10 +147,12 @@ class Net(nn.Module):
             Bottom(),
             Tables(model, device),
         )
-        self.top = Top(self.tables.widths)
+        self.top, self.unread = Top(self.tables.widths), loop.unread_output
 
     def forward(self, batch):
         shift, collections = self.bottom(batch.head), self.tables.collections
+        if self.unread and self.calls:
+            collections[0](batch.calls[0][0])
         outputs = [
             collection(batch.calls[call][index])
             for call in range(self.calls)
@@ -163,7 +183,7 @@ class Data:
         ]
         if in_range and not size:  # The unsharded collections cannot take a batch of no samples.
             calls = []
-        overflows = loop.scaler and (step, part, rank) == (OVERFLOWING_STEP, 0, 1)
+        overflows = loop.scaler and (step, part, rank) == (SKIPPED_STEP, 0, 1)
         head = {"": 0, "rank": rank % 2, "step": step % 2}[loop.heads_by]
         return Batch(calls, head, math.inf if overflows else 1.0)
 
@@ -203,11 +223,24 @@ class Sharded:
         loop = self._loop
         torch.manual_seed(self._seed + dist.get_rank() * loop.seeds_by_rank)
         net = Net(plan.model, loop, "meta" if loop.meta_weights else "cpu")
-        self.model = sw.shard(net, plan, lr=LR, eps=EPS)
-        self.optimizer = sw.optimizer(
-            self.model, lr=LR, momentum=0.5, update_in_step=loop.update_in_step
+        next(net.tables.parameters()).requires_grad_(not loop.unfreezing)
+        mode = BoundsCheckMode.IGNORE if loop.ids_out_of_range else BoundsCheckMode.FATAL
+        self.model = sw.shard(net, plan, lr=LR, eps=EPS, bounds_check_mode=mode)
+        in_step = False if loop.update_in_backward else None
+        self.optimizer = sw.optimizer(self.model, lr=LR, momentum=0.5, update_in_step=in_step)
+        self._scheduler = _scheduler(loop, self.optimizer)
+        self._pipeline = sw.TrainPipeline(
+            self.model,
+            self.optimizer,
+            accumulate=len(_parts(loop)),
+            max_norm=MAX_NORM if loop.clipping else None,
+            scaler=self._scaler,
         )
         return sw.full_state_dict(self.model)
+
+    def start_batches(self, first_step):
+        steps, parts = range(first_step, STEPS), _parts(self._loop)
+        self._batches = (self._batch(step, part) for step in steps for part in parts)
 
     def evaluate(self, step):
         if self._loop.evaluation:
@@ -217,26 +250,46 @@ class Sharded:
 
     def train(self, steps):
         self.evaluate(steps[0])
-        if self._loop.pipeline:
+        loop = self._loop
+        if loop.pipeline == "TorchRec's pipeline":
             pipeline = TrainPipelineSparseDist(self.model, self.optimizer, torch.device("cpu"))
             batches = iter([self._batch(step, 0) for step in steps])
-            self.losses += [pipeline.progress(batches).item() for _ in steps]
-            pipeline.detach()
-            return
         for step in steps:
-            parts = _parts(self._loop)
-            for part in parts:
-                quiet = self._loop.accumulation == "no_sync" and part != parts[-1]
-                with self.model.no_sync() if quiet else contextlib.nullcontext():
-                    loss, shown = self.model(self._batch(step, part))
-                    self._scaler.scale(loss).backward()
-                self.losses.append(shown.item())
+            if loop.pipeline == "TorchRec's pipeline":
+                self.losses.append(pipeline.progress(batches).item())
+            elif loop.pipeline:
+                self.losses += [self._pipeline.progress(self._batches).item() for _ in _parts(loop)]
+            else:
+                self._plain_step(step)
+            self._scheduler.step()
+        if loop.pipeline == "TorchRec's pipeline":
+            pipeline.detach()
+
+    def _plain_step(self, step):
+        loop = self._loop
+        for part in _parts(loop):
+            quiet = loop.accumulation == "no_sync" and part != _parts(loop)[-1]
+            with self.model.no_sync() if quiet else contextlib.nullcontext():
+                loss, shown = self.model(next(self._batches))
+                if loop.retained_graph:
+                    loss = loss / 2
+                    self._scaler.scale(loss).backward(retain_graph=True)
+                self._scaler.scale(loss).backward()
+            self.losses.append(shown.item())
+        if not (loop.skipped_step and step == SKIPPED_STEP):
+            if loop.clipping:
+                self._scaler.unscale_(self.optimizer)
+                sw.clip_grad_norm_(self.model, MAX_NORM)
             self._scaler.step(self.optimizer)
             self._scaler.update()
-            self.optimizer.zero_grad()
+        self.model.module.zero_grad()
 
     def _batch(self, step, part):
         return self._data.batch(step, part, dist.get_rank())
+
+
+def _scheduler(loop, optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, DECAY if loop.scheduler else 1.0)
 
 
 def _parts(loop):
@@ -253,8 +306,9 @@ def unsharded(loop, data, model, start):
         OPTIMIZERS[model.optimizer_of(model.by_name[name])]([weight])
         for name, weight in tables.items()
     ]
-    losses = [[] for _ in ranks]
+    losses, schedulers = [[] for _ in ranks], [_scheduler(loop, each) for each in optimizers]
     for step in range(STEPS):
+        next(net.tables.parameters()).requires_grad_(step >= MIDWAY or not loop.unfreezing)
         evaluating = loop.evaluation and step in (0, MIDWAY)
         for part in [-1] * bool(evaluating) + list(_parts(loop)):
             for rank in ranks:
@@ -264,11 +318,15 @@ def unsharded(loop, data, model, start):
                 losses[rank].append(shown.item())
                 if part >= 0:
                     (loss / len(ranks)).backward()
-        if not (loop.scaler and step == OVERFLOWING_STEP):
+        if not ((loop.scaler or loop.skipped_step) and step == SKIPPED_STEP):
+            if loop.clipping:
+                nn.utils.clip_grad_norm_(net.parameters(), MAX_NORM)
             for optimizer in optimizers:
                 if any(each.grad is not None for each in optimizer.param_groups[0]["params"]):
                     optimizer.step()
         net.zero_grad()
+        for scheduler in schedulers:
+            scheduler.step()
         for name, weight in tables.items():
             if model.by_name[name].dtype == "fp16":
                 weight.data.copy_(weight.half())
@@ -280,6 +338,7 @@ def run_loop(loop, plans, seed, folder, tolerance=math.inf):
     data, pairs = Data(plans[0].model, loop, seed), []
     run = Sharded(loop, data, seed)
     start = run.build(plans[0])
+    run.start_batches(0)
     run.train(range(MIDWAY))
     if loop.midway == "reshard":
         sw.reshard(run.model, plans[1])
@@ -289,6 +348,8 @@ def run_loop(loop, plans, seed, folder, tolerance=math.inf):
         if loop.meta_weights or not loop.seeds_by_rank:  # One seed, one start, under any plan.
             pairs += [(again[key], start[key]) for key in start]
         sw.load_checkpoint(run.model, folder, run.optimizer)
+        run.start_batches(MIDWAY)
+    run.model.requires_grad_(True)
     run.train(range(MIDWAY, STEPS))
     weights = sw.full_state_dict(run.model)
     losses = all_gather_objects(run.losses, dist.group.WORLD)

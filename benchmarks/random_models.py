@@ -12,6 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +78,14 @@ def random_table(rng, name, inference, halves):
 def some_plan(rng, model, cluster):
     if rng.random() < 0.1:
         return sw.plan(model, cluster, strategy=rng.choice(STRATEGIES))
-    return random_plan(model, cluster, np.random.default_rng(rng.getrandbits(32)))
+    plan = random_plan(model, cluster, np.random.default_rng(rng.getrandbits(32)))
+    hosts = 1 < cluster.ranks_per_host < cluster.world_size
+    tables = []
+    for table in plan.tables:
+        ahead, per_host = rng.random() < 0.6, hosts and rng.random() < 0.5
+        flags = {"lookahead": ahead, "per_host": per_host} if table.dedup else {}
+        tables.append(replace(table, layout=replace(table.layout, **flags)))
+    return replace(plan, tables=tuple(tables))
 
 
 def random_case(seed):
@@ -155,7 +163,9 @@ def main():
     results = check(range(args.first_seed, args.first_seed + args.count)).values()
     tables, loops, largest = Counter(), Counter(), defaultdict(float)
     for case, difference in results:
-        tables.update(f"{t.sharding}{' with dedup' * t.dedup}" for t in case.plans[0].tables)
+        tables.update(t.sharding for t in case.plans[0].tables)
+        for flag in ("dedup", "lookahead", "per_host"):
+            tables[flag] += sum(getattr(table, flag) for table in case.plans[0].tables)
         loops.update(case.loop.traits() if case.loop else ["inference"])
         largest[case.precision] = max(largest[case.precision], difference)
     for title, counts in (("Tables", tables), ("Loops", loops)):

@@ -1,7 +1,7 @@
 """What the kernels ask of training, and what they offer it.
 
-Kernels look up, and hold the gradients that come back. They never decide to update: `training/optim`
-does, through these protocols.
+Kernels look up, and hold the gradients that come back. They never decide to update:
+`training/optim` does, through these protocols.
 """
 
 from collections.abc import Iterator, Mapping

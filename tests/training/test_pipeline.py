@@ -78,7 +78,7 @@ def layouts(flags, kind="adagrad"):
 
 
 class Job:
-    """A pipeline over the sharded model, and the unsharded model, which takes all ranks' batches."""
+    """A pipeline over the sharded model, and the unsharded one, which takes all ranks' batches."""
 
     def __init__(self, flags="+lookahead", kind="adagrad", per_host=None, in_step=None, **options):
         self.kind, self.per_host, self.whole = kind, per_host, Net()

@@ -44,7 +44,7 @@ def set_root(model: DistributedModelParallel, root: nn.Module) -> None:
 
 
 def forget_collections(model: DistributedModelParallel) -> None:
-    """Drop the optimizers that `model` collected when it was made, which keep their tables alive."""
+    """Drop the optimizers that `model` first collected, which would keep old tables alive."""
     model._optim.optimizers.clear()
 
 

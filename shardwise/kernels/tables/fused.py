@@ -1,7 +1,7 @@
 """Shards in one of FBGEMM's fused kernels, whose lookup and update are two calls here.
 
-FBGEMM updates in the backward pass of a lookup. That pass is kept out of the model's graph, and runs
-in `update`. The latest lookup's is reused where it can be, so a plain step looks up only once.
+FBGEMM updates in the backward pass of a lookup. That pass is kept out of the model's graph, and
+runs in `update`. The latest lookup's is reused where it can be, so a plain step looks up only once.
 """
 
 import itertools

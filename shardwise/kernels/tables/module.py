@@ -32,8 +32,8 @@ def require_no_move(move: Move, device: torch.device) -> None:
     """Raise `InputError` if `move`, as `Module.to` applies it, would take tensors off `device`."""
     if (target := move(torch.empty(0, device=device)).device) != device:
         raise InputError(
-            f"the tables live in kernels on {device}, and cannot move to {target}. Collect them with "
-            "shardwise.full_state_dict(), or move only the dense layers."
+            f"the tables live in kernels on {device}, and cannot move to {target}. Collect them "
+            "with shardwise.full_state_dict(), or move only the dense layers."
         )
 
 

@@ -37,7 +37,7 @@ def fbgemm_looks_up(pooled: bool, width: int, device: torch.device) -> bool:
 class ReplicatedTables:
     """Tables with one rule and type. They put out sums, also where the pooling is a mean.
 
-    The update and its state are in FP32 whatever the weights' type: in FP16, Adagrad divides 0 by 0.
+    The update and its state are always in FP32: in FP16, Adagrad divides 0 by 0.
     """
 
     replicated = True
@@ -66,7 +66,7 @@ class ReplicatedTables:
             tops = [self._edges[index] // self._shapes[0][1] for index in features]
             self._shifts = torch.tensor(tops, device=device)
         self._steps = torch.zeros(len(tables), device="cpu")
-        #: For each table, the optimizer's state of all tables of its width, and its first row there.
+        #: For each table, the optimizer's state of all tables as wide, and its first row there.
         self._states: list[tuple[dict[str, torch.Tensor], int]] = []
         for _, same in itertools.groupby(range(len(tables)), lambda index: self._shapes[index][1]):
             run = list(same)

@@ -147,8 +147,8 @@ class TableStore:
         """Note that a lookup's gradients are about to reach the tables that are not `frozen`."""
         if self._locks_rows and self.held_rules:
             raise InputError(
-                "under the prefetch pipeline, a cached table takes one lookup for each update. Call "
-                "its collection once in each step, or plan for another pipeline."
+                "under the prefetch pipeline, a cached table takes one lookup for each update. "
+                "Call its collection once in each step, or plan for another pipeline."
             )
         trained = (table for name, table in self.config.tables.items() if name not in frozen)
         self.held_rules |= {table.optimizer for table in trained} if frozen else self._rules

@@ -138,8 +138,8 @@ class ShardedWeight(GuardedParameter):
             except (RuntimeError, IndexError):
                 pass
         raise InputError(
-            f"the weight of table {weight.table_name!r} is read directly (by {name}), but each rank "
-            "holds only a part of it. To use it in a loss, as a tied softmax or a penalty does, "
+            f"the weight of table {weight.table_name!r} is read directly (by {name}), but each "
+            "rank holds only a part. To use it in a loss, as a tied softmax or a penalty does, "
             "give the table the rule sharding='data_parallel', or look its rows up through the "
             "collection. shardwise.full_state_dict() collects it whole."
         )

@@ -95,7 +95,7 @@ class PartialRowWiseLAMB(PartialRowWiseAdam):
 
 
 class DecayingRowWiseAdagrad(RowOptimizer):
-    """FBGEMM's row-wise Adagrad, with its two kinds of weight decay and its limit on a row's norm."""
+    """FBGEMM's row-wise Adagrad, with its two kinds of weight decay and its `max_norm`."""
 
     row_state = ("sum",)
 

@@ -17,7 +17,7 @@ class Progress(NamedTuple):
     steps: int
     #: In the param group of the kernel's optimizer.
     lr: float
-    #: Under plain TorchRec, in the kernel itself. That takes up `lr` only at the next step() or zero_grad().
+    #: Under plain TorchRec, in the kernel itself, which takes up `lr` only at the next step().
     kernel_lr: float
 
 
