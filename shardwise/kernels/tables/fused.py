@@ -171,8 +171,9 @@ class FusedTables:
         if fills_cache:
             self._wait_for_prefetches()
         with torch.set_grad_enabled(training), without_checkpoint_hooks():
-            # torch.fx replaces Module.__call__ in all threads while it traces, and lanes run then.
-            output = kernel.forward(bags.ids.long(), bags.offsets, bags.weights)
+            # A lane's thread may run while torch.fx, for some other model, has patched `__call__`.
+            call = kernel.forward if self._stacked and bags.ids.is_cpu else kernel
+            output = call(bags.ids.long(), bags.offsets, bags.weights)
             if training:
                 self._latest = bags.ids, step, get_gradient_edge(output)
         if fills_cache:
