@@ -76,7 +76,6 @@ BUNDLED = [
     Case("nvidia-tiny", "a100-80", 8),
     Case("nvidia-small", "a100-80", 8),
     Case("nvidia-medium", "a100-80", 8),
-    Case("nvidia-large", "h100", 64),
     Case("hugectr-t7", "h100", 32),
     Case("hugectr-t180", "h100", 16),
     Case("hugectr-t510", "h100", 16),
@@ -94,7 +93,9 @@ UNIFORM = [
     Case("nvidia-large", "a100-80", 32, 2048, "adagrad"),
 ]
 UNIFORM = [case._replace(uniform=True) for case in UNIFORM]
+#: Only their gaps are taken, since TorchRec's planner needs many minutes for most.
 LARGE = [
+    Case("nvidia-large", "h100", 64),
     Case("mlperf-dlrm", "h100", 128),
     Case("hugectr-t180", "h100", 128),
     Case("nvidia-colossal", "h100", 512, 128, "rowwise_adagrad"),
