@@ -27,7 +27,7 @@ from shardwise.training.model import sharded_model
 #: How many of the latest sampled steps show the traffic, and how many of the latest steps the time.
 _SAMPLES, _TIMED_STEPS = 8, 32
 #: The share of the time that sampling takes. Counting and timing every step takes a little more.
-_SHARE = 0.004
+_SHARE = 0.002
 #: A step whose ids differ in number from the samples' by this share has the next one sampled early.
 _SURPRISE = 0.25
 
@@ -117,9 +117,11 @@ class Monitor:
         """
         plan, group = self._model.plan, self._model.mesh.group
         counts: dict[str, np.ndarray] = {}
-        for lookup in (lookup for step in self._lookups(1) for lookup in step):
-            found = np.array([lookup.bags, len(lookup.ids), len(np.unique(lookup.ids))])
-            counts[lookup.table] = counts.get(lookup.table, 0) + found
+        for age, step in enumerate(self._lookups()):
+            for table, _, bags, ids in step:
+                # Finding the distinct rows takes longest, so only the latest step gives them.
+                rows = [0, 0] if age else [len(np.unique(ids)), len(ids)]
+                counts[table] = counts.get(table, 0) + np.array([bags, len(ids), *rows])
         memory = max((sample.memory_bytes for sample in self._samples), default=0)
         overhead = self._spent_s / (time.perf_counter() - self._started)
         max_over_ranks(0.0, group)  # All ranks leave this together, which aligns their clocks.
@@ -138,10 +140,10 @@ class Monitor:
             "overhead": max(overheads),
         }
         for name in plan.by_name:
-            bags, ids, distinct = sum((each.get(name, 0) for each in all_counts), np.zeros(3))
+            bags, ids, distinct, among = sum((c.get(name, 0) for c in all_counts), np.zeros(4))
             if bags:
                 figures[f"pooling_factor/{name}"] = ids / bags
-                figures[f"distinct_share/{name}"] = distinct / max(ids, 1)
+                figures[f"distinct_share/{name}"] = distinct / max(among, 1)
         return {name: float(value) for name, value in figures.items()}
 
     def report(
@@ -248,14 +250,14 @@ class Monitor:
                 counts[table] = max(counts.get(table, 0), count)
         return counts
 
-    def _lookups(self, most: int = _SAMPLES) -> list[list[Lookup]]:
+    def _lookups(self) -> list[list[Lookup]]:
         """Return the lookups of the sampled steps, the latest first."""
         # While a pipeline fills, the ids of several batches leave in one step.
         usual = min(statistics.multimode(len(sample.calls) for sample in self._samples), default=0)
         samples = [sample for sample in reversed(self._samples) if len(sample.calls) == usual]
         return [
             [lookup for path, ids in sample.calls for lookup in ids.lookups(self._features[path])]
-            for sample in samples[:most]
+            for sample in samples
         ]
 
 

@@ -62,7 +62,11 @@ class HostIds:
 
     def counts(self) -> dict[str, int]:
         """Return how many ids each feature has."""
-        return {key: len(column.ids) for key, column in self._columns().items()}
+        if len(set(self._bags)) > 1:
+            return {key: len(column.ids) for key, column in self._columns().items()}
+        self._copied.wait()
+        sums = self._lengths.numpy().reshape(len(self._keys), self._bags[0]).sum(axis=1)
+        return dict(zip(self._keys, sums.tolist(), strict=True))
 
     def lookups(self, tables: Mapping[str, Sequence[str]]) -> list[Lookup]:
         """Return what the input brings to each table. `tables` names their features."""
