@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,6 +18,7 @@ from shardwise.common.errors import InputError, suggest
 from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.devices.cluster import Cluster
+from shardwise.estimators.memory import FLOAT_BYTES
 from shardwise.job.common import (
     generators_restored,
     iterate,
@@ -38,9 +40,9 @@ from shardwise.reports.text import counted, figure
 
 #: Assumed: the samples of all ranks that show a model's traffic, and the fewest and most batches.
 _SAMPLES, _BATCHES = 2**16, (4, 32)
-#: About how long to go on reading batches, and timing the dense layers.
-_READING_S, _TIMING_S = 5.0, 1.5
-_DENSE_STEPS = (3, 30)
+#: About how long to go on reading batches, and to time the dense layers at a stretch.
+_READING_S, _TIMING_S = 5.0, 1.0
+_MOST_DENSE_STEPS = 12
 _CLUSTER_KEYS = ("memory", "host_memory", "reserve")
 
 
@@ -95,37 +97,42 @@ def auto_plan(
     group, target = join_ranks("auto_plan", process_group, device)
     stage_s, tell = stage_seconds(group), on_main_rank(progress, group)
 
-    def prepare() -> tuple[_Keywords, Model, DenseLayers, Iterator[object]]:
+    def read_arguments() -> tuple[_Keywords, Model]:
         given = _sort_keywords(keywords)
         if max_batches is not None and not (isinstance(max_batches, int) and max_batches > 0):
             raise InputError(f"max_batches is {max_batches!r}. Give a whole number above 0.")
-        model = Model.from_module(module, **{"batch_size": 1, **given.model})
-        return given, model, DenseLayers(module, target, not model.inference), iterate(batches)
+        return given, Model.from_module(module, **{"batch_size": 1, **given.model})
 
     with generators_restored(target):
-        tell("reading batches")
-        given, stated, dense, stream = run_or_fail_on_all_ranks(prepare, group)
+        given, stated = run_or_fail_on_all_ranks(read_arguments, group)
         _require_one_model(stated, group)
+        held = min(stated.dense_parameters * FLOAT_BYTES, _bytes_on(module, target))
+        cluster = this_cluster(group, target, held)  # Before the copy below takes any memory.
+
+        tell("reading batches")
+        dense, stream = run_or_fail_on_all_ranks(
+            lambda: (DenseLayers(module, target, not stated.inference), iterate(batches)), group
+        )
         steps = _read(dense, stream, max_batches, min(_READING_S, stage_s), group)
-        samples = int(max_over_ranks(max(map(batch_size_of, steps)), group))
-        if not samples:
+        own_samples = max(map(batch_size_of, steps))
+        if not (samples := int(max_over_ranks(own_samples, group))):
             raise InputError("the module looked up no ids in these batches. Pass training batches.")
         read = f"{len(steps)} batch{'es' * (len(steps) > 1)} of {samples:,} on each rank"
-        tell(f"measuring the traffic in {read}")
         model = stated.replace(batch_size=given.model.get("batch_size", samples))
-        model = _with_stated_factors(merged_traffic(model, steps, group), stated)
-        tell("timing the dense layers")
-        own_samples = max(1, *map(batch_size_of, steps))
-        measured = _dense_fields(dense, model, own_samples, min(_TIMING_S, stage_s), group)
-        model = model.replace(**_unless_given(measured, given.model))
-        del dense, steps, stream
+        timer = _DenseTimer(dense, max(own_samples, 1), model.batch_size, group)
 
-        tell("measuring the ranks and their links")
-        held = min(model.dense_parameters * 4, _bytes_on(module, target))
-        cluster = this_cluster(group, target, held)
+        # A machine's speed drifts within seconds, so the dense layers are timed between stages.
+        tell(f"measuring the dense layers, and the traffic in {read}")
+        timer.time(min(_TIMING_S, stage_s))
+        model = _with_stated_factors(merged_traffic(model, steps, group), stated)
         if target.type == "cpu":
             cluster = with_measured_kernels(cluster, model, group)
+        timer.time(min(_TIMING_S, stage_s))
+        tell("measuring the links")
         cluster = with_measured_links(cluster, group)
+        timer.time(min(_TIMING_S, stage_s))
+        model = model.replace(**_unless_given(timer.fields(), given.model))
+        del dense, timer, steps, stream
 
         tell(f"planning {counted(len(model.tables), 'table')} for {cluster.describe()}")
         search = {"time_limit": stage_s, **given.search}
@@ -206,18 +213,29 @@ def _with_stated_factors(measured: Model, stated: Model) -> Model:
     )
 
 
-def _dense_fields(
-    dense: DenseLayers, model: Model, samples: int, seconds: float, group: dist.ProcessGroup
-) -> dict[str, float | None]:
-    """Return the fields of `Model` for the dense layers, with the slowest rank's time."""
-    work = run_or_fail_on_all_ranks(lambda: dense.work(samples), group)
-    first_ms = max_over_ranks(run_or_fail_on_all_ranks(dense.step_ms, group), group)
-    count = min(max(int(1e3 * seconds / first_ms), _DENSE_STEPS[0]), _DENSE_STEPS[1])
-    times = run_or_fail_on_all_ranks(lambda: [dense.step_ms() for _ in range(count)], group)
-    dense_ms = float(f"{typical(times) * model.batch_size / samples:.3g}")
-    return max(
-        all_gather_objects({**work, "dense_ms": dense_ms}, group), key=lambda f: f["dense_ms"] or 0
-    )
+class _DenseTimer:
+    """Times the dense layers on a loaded batch of `samples`, for a model's `batch_size`."""
+
+    def __init__(
+        self, dense: DenseLayers, samples: int, batch_size: int, group: dist.ProcessGroup
+    ) -> None:
+        self._dense, self._scale, self._group = dense, batch_size / samples, group
+        work = run_or_fail_on_all_ranks(lambda: dense.work(samples), group)
+        self._work = max(all_gather_objects(work, group), key=lambda w: w["dense_flops"] or 0)
+        self._first_ms = max_over_ranks(run_or_fail_on_all_ranks(dense.step_ms, group), group)
+        self._times: list[float] = []
+
+    def time(self, seconds: float) -> None:
+        """Time steps on all ranks at once, for about `seconds`."""
+        count = min(max(int(1e3 * seconds / self._first_ms), 1), _MOST_DENSE_STEPS)
+        self._times += run_or_fail_on_all_ranks(
+            lambda: [self._dense.step_ms() * self._scale for _ in range(count)], self._group
+        )
+
+    def fields(self) -> dict[str, float | None]:
+        """Return the dense layers' fields of `Model`. Each step waits for its slowest rank."""
+        slowest = np.max(all_gather_objects(self._times, self._group), axis=0)
+        return {**self._work, "dense_ms": float(f"{typical(slowest):.3g}")}
 
 
 def _unless_given(

@@ -43,6 +43,9 @@ def this_cluster(group: dist.ProcessGroup, device: torch.device, held_bytes: int
         device: This rank's device.
         held_bytes: What a plan will count, and the device already holds.
     """
+    if device.type != "cpu":  # NCCL takes its buffers for a peer at their first message.
+        sent = torch.zeros(group.size(), device=device)
+        dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
     ranks = all_gather_objects(run_or_fail_on_all_ranks(lambda: _rank(device), group), group)
     runs = [len(list(run)) for _, run in itertools.groupby(rank.host for rank in ranks)]
     per_host, sharers = math.gcd(*runs), Counter(rank.machine for rank in ranks)
