@@ -43,7 +43,6 @@ _FIXED_NS = {
     "sequence_exchange_ns": 0.0,
     # Assumed: dedup starts four collectives and some 40 small kernels, and waits for the device.
     "dedup_extra_ns": 230_000.0,
-    "dedup_shard_ns": 0.0,
     "per_host_extra_ns": 230_000.0,
     "lookahead_extra_ns": 230_000.0,
 }

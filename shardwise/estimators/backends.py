@@ -51,7 +51,8 @@ def coefficients(device: Device, ranks_per_host: int) -> dict[str, float]:
     """Return a device's default coefficients, with what a calibration measured in their place."""
     defaults = BACKENDS[device.kind].defaults(device, ranks_per_host)
     measured = device.calibration.coefficients if device.calibration else {}
-    if unknown := [name for name in measured if name not in defaults]:
+    known = {*defaults, *migrations.RETIRED_COEFFICIENTS}
+    if unknown := [name for name in measured if name not in known]:
         raise InputError(
             f"device {device.name!r} has a coefficient {unknown[0]!r}, which {device.kind} devices "
             f"lack. {suggest(unknown[0], defaults)} Or run `shardwise calibrate` again."

@@ -88,14 +88,13 @@ MEASURED: dict[str, float] = {
     "shard_copy_byte_ns": 0.285,
     "sequence_copy_byte_ns": 0.146,
     "unbucket_byte_ns": 0.0,
-    "join_byte_ns": 0.0902,
+    "join_byte_ns": 0.35,
     "join_strips_byte_ns": 0.547,
     "join_blocks_byte_ns": 0.287,
-    # Finding distinct rows, and expanding them, as read from profiles of steps on two hosts. The
-    # first is the fixed cost beyond `exchange_ns`, from short steps with and without dedup.
-    "dedup_extra_ns": 3_400_000.0,
-    "dedup_shard_ns": 650_000.0,
-    "dedup_id_ns": 35.0,
+    # Finding distinct rows, expanding them and looking ahead, as read from profiles of steps on two
+    # hosts. Those named extra are fixed costs beyond `exchange_ns`.
+    "dedup_extra_ns": 500_000.0,
+    "dedup_id_ns": 90.0,
     "dedup_row_ns": 10.0,
     "dedup_row_byte_ns": 0.25,
     "expand_id_ns": 5.0,
@@ -103,9 +102,9 @@ MEASURED: dict[str, float] = {
     "expand_byte_ns": 0.05,
     "expand_output_byte_ns": 0.15,
     "sum_byte_ns": 0.05,
-    "per_host_extra_ns": 2_000_000.0,
-    "lookahead_extra_ns": 2_000_000.0,
-    "lookahead_row_ns": 60.0,
-    "lookahead_byte_ns": 0.2,
-    "hidden_byte_ns": 0.6,
+    "per_host_extra_ns": 500_000.0,
+    "lookahead_extra_ns": 1_000_000.0,
+    "lookahead_row_ns": 350.0,
+    "lookahead_byte_ns": 0.5,
+    "hidden_byte_ns": 1.5,
 }

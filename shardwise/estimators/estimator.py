@@ -198,6 +198,8 @@ class Estimator:
         else:
             kernel = self._kernel(table, layout, width, device)
         ns, buffer_bytes = self._exchange(layout).on_owner(table, layout, width)
+        if self._rows.looks_ahead(layout):  # FBGEMM updates only rows that it has just looked up.
+            ns["update"] = ns["update"] + kernel.ns["lookup"]
         items = kernel.items | {"buffers": kernel.items["buffers"] + buffer_bytes}
         return _ColumnShard(self._by_phase(added(ns, kernel.ns)), items, kernel.host_bytes)
 
@@ -231,8 +233,9 @@ class Estimator:
             c, each = self._c, [self._on(ranks.device)[0] for ranks in self._cluster.groups]
             launches = [kernels.launch(layout.kernel, optimizer) for kernels in each]
             lookup, update = np.max([[price_ns(t, c) for t in x] for x in launches], 0).tolist()
-            calls = 1 + (layout.dedup and self._rows.looks_ahead(layout))
-            launch_ns = {"lookup": calls * lookup, "update": calls * update}
+            launch_ns = {"lookup": lookup, "update": update}
+            if self._rows.looks_ahead(layout):  # Each runs twice, and an update looks up again.
+                launch_ns = {"lookup": 2 * lookup, "update": 2 * (lookup + update)}
             self._fixed_costs[group, batch] = (
                 FixedCost(repr(group), self._by_phase(exchange.fixed_ns(table, layout))),
                 FixedCost(repr((group, batch)), self._by_phase(launch_ns)),

@@ -31,7 +31,7 @@ from shardwise.estimators.work import Amount, Coefficients, Traffic
 
 #: The coefficients of the work that only `dedup` does, and that a calibration's plain steps show.
 COEFFICIENTS = (
-    *("dedup_extra_ns", "dedup_shard_ns", "dedup_id_ns", "dedup_row_ns", "dedup_row_byte_ns"),
+    *("dedup_extra_ns", "dedup_id_ns", "dedup_row_ns", "dedup_row_byte_ns"),
     *("expand_id_ns", "expand_bag_ns", "expand_byte_ns", "expand_output_byte_ns", "sum_byte_ns"),
     "per_host_extra_ns",
 )
@@ -106,14 +106,13 @@ class RowExchange:
         rows, fresh = asked.rows * askers, asked.fresh * askers
         route = self._from_relay if layout.per_host else self._direct
         ns = self._hop_ns(table, layout, route, rows, fresh, width)
-        ns["id_exchange"] = rows * c["receive_id_ns"] + rows * c["receive_bag_ns"]
-        ns["lookup"], held_bytes = c["dedup_shard_ns"], fresh * (width * FLOAT_BYTES)
+        held_bytes = fresh * (width * FLOAT_BYTES)
         if self._stock:  # Its kernels take the ids feature by feature, and not as they arrived.
             copy_ns = rows * (width * FLOAT_BYTES * c["sequence_copy_byte_ns"])
             ns = added(ns, {"output_exchange": copy_ns, "gradient_exchange": copy_ns * self._train})
-        if self.looks_ahead(layout):  # The shard is read twice, and its requests are marked.
-            ns["lookup"] *= 2
-            ns["id_exchange"] = ns["id_exchange"] + rows * c["lookahead_row_ns"]
+            ns["id_exchange"] = rows * (c["receive_id_ns"] + c["receive_bag_ns"])
+        elif self.looks_ahead(layout):  # Its requests are marked.
+            ns["id_exchange"] = rows * c["lookahead_row_ns"]
         if not layout.per_host:
             return Share(ns, held_bytes)
         own = self.asked(table, layout)
@@ -137,7 +136,9 @@ class RowExchange:
         each_way_ns = sorted_ids * c["expand_id_ns"] + bags * column_shards * c["expand_bag_ns"]
         each_way_ns = each_way_ns + row_bytes * c["dedup_row_byte_ns"]
         each_way_ns = each_way_ns + output_bytes * c["expand_output_byte_ns"]
-        if not table.pooled:  # A sequence's column shards are joined in a copy.
+        if table.pooled:  # Its sums are put in their places among the collection's.
+            each_way_ns = each_way_ns + output_bytes * c["join_byte_ns"]
+        else:  # A sequence's column shards are joined in a copy.
             joined_bytes = (column_shards > 1) * output_bytes
             each_way_ns = each_way_ns + joined_bytes * c["join_strips_byte_ns"]
         held_bytes = sorted_ids * (_KEPT_ID_BYTES + _SORTING_ID_BYTES) + row_bytes
@@ -175,9 +176,10 @@ class RowExchange:
         return on_the_wire(loads)
 
     def group(self, table: Table, layout: Layout) -> Hashable:
-        """Return the collection, the shards' width and the flags. Sharding types travel as one."""
+        """Return what the tables of one kernel have in common. Sharding types travel as one."""
+        held = table.dtype, self._model.optimizer_of(table), layout.kernel, layout.cache_fraction
         flags = layout.lookahead, layout.per_host
-        return table.module, table.pooled, table.weighted, "dedup", layout.widths[0], *flags
+        return table.module, table.pooled, table.weighted, layout.widths[0], *held, *flags
 
     def fixed_ns(self, table: Table, layout: Layout) -> PhaseNs:
         """Return the latency of a group's collectives, and the launches around them."""

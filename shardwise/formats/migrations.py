@@ -31,6 +31,8 @@ NEWER_COLUMNS = ("collection", "returns_ids", "distinct", "dedup", "lookahead", 
 
 _TEXT_FINGERPRINT = re.compile(rb',"fingerprint":"(\w*)"')
 
+#: Coefficients of work that the runtime no longer does. A calibration may still name them.
+RETIRED_COEFFICIENTS = ("dedup_shard_ns",)
 #: For a coefficient of version 1: those that now price some of the same units of work.
 _SUCCESSORS = {
     "network_byte_ns": tuple(
@@ -109,7 +111,8 @@ def with_coefficients(
     for old, value in measured.items():
         implied |= dict.fromkeys(_SUCCESSORS.get(old, ()), value)
         implied |= dict.fromkeys(_ABSORBED.get(old, ()), 0.0)
-    return {**defaults, **{k: v for k, v in implied.items() if k in defaults}, **measured}
+    given = implied | dict(measured)
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def coefficients_to_store(

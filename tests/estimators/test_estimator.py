@@ -201,6 +201,10 @@ def test_calibration_replaces_only_the_coefficients_that_it_names():
     assert ms("lookup", device=device) == ms("lookup")
 
 
+def test_a_coefficient_of_work_that_is_no_longer_done_changes_nothing():
+    assert ms("lookup", device=calibrated(dedup_shard_ns=1e9)) == ms("lookup")
+
+
 def test_a_misspelt_coefficient_is_refused():
     with pytest.raises(sw.InputError, match="Did you mean 'sort_id_ns'"):
         cost_of(device=calibrated(sort_ids_ns=5.0))
