@@ -25,6 +25,16 @@ _ID_BYTES, _SORT_BYTES = 32, 400
 #: Assumed: passes over a replicated table to zero, scale and apply its dense gradient.
 _DENSE_PASSES = 6
 
+
+def _launches_ns(operators: int, collectives: int, stalls: int) -> float:
+    """Return the host's time to launch some work, and to wait for the device in between.
+
+    Published: PyTorch adds 22 us to NCCL's 18 for a small all-reduce (stas00/ml-engineering).
+    Assumed: an operator takes 5 us, and a stall, in which the host reads sizes back, 50 us.
+    """
+    return 5_000.0 * operators + 22_000.0 * collectives + 50_000.0 * stalls
+
+
 _FIXED_NS = {
     # Assumed: the small kernels around a lookup, and around its backward pass.
     **{f"{kernel}_launch_ns": 15_000.0 for kernel in ("fused", "dense", "quant")},
@@ -34,17 +44,16 @@ _FIXED_NS = {
     # Assumed: a warp waits 600 ns for memory, with four of its bag's rows in flight.
     "serial_id_ns": 150.0,
     "step_ns": 0.0,
-    # Published: PyTorch adds 22 us to NCCL's 18 for a small all-reduce (stas00/ml-engineering).
-    # Assumed: a sharding type pays that for five collectives, and 50 us for TorchRec's own waits.
-    "exchange_ns": 160_000.0,
-    "replicas_ns": 42_000.0,
     "pooled_feature_ns": 0.0,
     "sequence_feature_ns": 2_000.0,
     "sequence_exchange_ns": 0.0,
-    # Assumed: dedup starts four collectives and some 40 small kernels, and waits for the device.
-    "dedup_extra_ns": 230_000.0,
-    "per_host_extra_ns": 230_000.0,
-    "lookahead_extra_ns": 230_000.0,
+    # Counted on simulated GPUs, for one more group of tables, less its FBGEMM kernels.
+    "exchange_ns": _launches_ns(operators=23, collectives=5, stalls=1),
+    "replicas_ns": _launches_ns(operators=4, collectives=1, stalls=0),
+    # What a group of distinct rows takes beyond that, and what each flag adds to it.
+    "dedup_extra_ns": _launches_ns(operators=20, collectives=-1, stalls=0),
+    "per_host_extra_ns": _launches_ns(operators=19, collectives=4, stalls=1),
+    "lookahead_extra_ns": _launches_ns(operators=49, collectives=4, stalls=2),
 }
 
 

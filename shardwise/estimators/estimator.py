@@ -199,7 +199,7 @@ class Estimator:
             kernel = self._kernel(table, layout, width, device)
         ns, buffer_bytes = self._exchange(layout).on_owner(table, layout, width)
         if self._rows.looks_ahead(layout):  # FBGEMM updates only rows that it has just looked up.
-            ns["update"] = ns["update"] + kernel.ns["lookup"]
+            ns["update"] = kernel.ns["lookup"]
         items = kernel.items | {"buffers": kernel.items["buffers"] + buffer_bytes}
         return _ColumnShard(self._by_phase(added(ns, kernel.ns)), items, kernel.host_bytes)
 

@@ -26,7 +26,7 @@ from shardwise.devices.device import DeviceKind
 from shardwise.estimators.exchange import PhaseNs, Share, TableCache, added, on_the_wire
 from shardwise.estimators.memory import FLOAT_BYTES, ID_BYTES, wire_id_bytes
 from shardwise.estimators.routes import Route, Routes, wire_share
-from shardwise.estimators.schedule import GRADIENTS_BEHIND, ID_TRANSFER, ROWS_AHEAD
+from shardwise.estimators.schedule import GRADIENTS_BEHIND, ID_TRANSFER, ROW_POOLING, ROWS_AHEAD
 from shardwise.estimators.work import Amount, Coefficients, Traffic
 
 #: The coefficients of the work that only `dedup` does, and that a calibration's plain steps show.
@@ -152,6 +152,8 @@ class RowExchange:
             "output_exchange": each_way_ns + read_bytes * c["expand_byte_ns"],
             "gradient_exchange": (each_way_ns + read_bytes * c["sum_byte_ns"]) * self._train,
         }
+        if self.looks_ahead(layout):
+            ns[ROW_POOLING] = ns.pop("output_exchange") + ns.pop("gradient_exchange")
         if not layout.per_host:
             return Share(ns, held_bytes)
         # Which ranks relay on the other hosts turns on the plan. They are taken to share it evenly.
@@ -195,7 +197,7 @@ class RowExchange:
             return ns
         # The marks travel back as the counts travelled out. Rows and gradients travel twice.
         again = {ID_TRANSFER: ids / 2, ROWS_AHEAD: outputs, GRADIENTS_BEHIND: gradients}
-        return added(ns, {"lookup": c["lookahead_extra_ns"], **again})
+        return added(ns, {"id_exchange": c["lookahead_extra_ns"], **again})
 
     def looks_ahead(self, layout: Layout) -> bool:
         """Tell whether a layout's lookahead takes effect. Only `TrainPipeline` runs it."""
@@ -228,7 +230,7 @@ class RowExchange:
             ID_TRANSFER: rows * (self._id_bytes(table, layout) * route.ids.byte_ns),
             "output_exchange": waited * out.byte_ns,
             "gradient_exchange": waited * back.byte_ns,
-            "update": 2 * copy_ns,
+            ROW_POOLING: 2 * copy_ns,
             ROWS_AHEAD: hidden * out.byte_ns,
             GRADIENTS_BEHIND: hidden * back.byte_ns,
         }

@@ -30,11 +30,15 @@ ID_TRANSFER_SHARE = 0.5
 #: Under lookahead: the time on the link of the next batch's rows that this step leaves alone, and
 #: of the last batch's gradients that this step does not need.
 ROWS_AHEAD, GRADIENTS_BEHIND = "rows_ahead", "gradients_behind"
+#: Also under lookahead: a rank's work on those tables' rows, such as pooling them and summing their
+#: gradients. It delays the dense layers, but the link goes on meanwhile.
+ROW_POOLING = "row_pooling"
 #: Where the time of each of those phases goes in a step that does not have it.
 _EXPOSED_IN = {
     ID_TRANSFER: "id_exchange",
     ROWS_AHEAD: "output_exchange",
     GRADIENTS_BEHIND: "gradient_exchange",
+    ROW_POOLING: "output_exchange",
 }
 DENSE_FORWARD, DENSE_BACKWARD = "dense_forward", "dense_backward"
 
@@ -87,7 +91,7 @@ class StepGraph:
         elif model.pipeline == "prefetch" and not self._on_cpu:
             self.phases += (PREFETCH,)
         if model.pipeline == "lookahead" and self._overlaps and not model.inference:
-            self.phases += (ROWS_AHEAD, GRADIENTS_BEHIND)
+            self.phases += (ROWS_AHEAD, GRADIENTS_BEHIND, ROW_POOLING)
         #: For each sort of time that a table takes: the phases that it falls in, and their shares.
         self.phase_shares = {name: self._shares(name) for name in (*self.phases, *_EXPOSED_IN)}
         self.dense = dense_times(model, cluster, c) if model.plans_whole_step else DenseTimes()
@@ -118,7 +122,9 @@ class StepGraph:
         model, dense, add = self._model, self.dense, self._add
         piped = model.pipeline != "none" and self._overlaps
         # Only CPU ranks do the work on the next batch's ids in the thread that trains.
-        ids = None if piped and not self._on_cpu else add("id_exchange", on_link=not piped)
+        ahead = ROWS_AHEAD in self.phases
+        late_ids = piped and (ahead or not self._on_cpu)
+        ids = None if late_ids else add("id_exchange", on_link=not piped)
         lookup = add("lookup", ids)
         if PREFETCH in self.phases:
             add(PREFETCH, lookup)
@@ -126,11 +132,17 @@ class StepGraph:
         # `beside` is the share of the dense layers that needs no embeddings.
         beside, rest = model.dense_overlap, 1 - model.dense_overlap
         bottom = add(DENSE_FORWARD, lookup, ms=dense.forward_ms * beside)
-        top = add(DENSE_FORWARD, outputs, bottom, ms=dense.forward_ms * rest)
+        pooled = add(ROW_POOLING, outputs) if ahead else outputs
+        if ahead and self._on_cpu:
+            pooled = add("id_exchange", pooled)
+        top = add(DENSE_FORWARD, pooled, bottom, ms=dense.forward_ms * rest)
         link = add("dense_all_gather", outputs, ms=dense.gather_ms, on_link=True)
         forward = top, link
-        if ROWS_AHEAD in self.phases:
-            link = add(ROWS_AHEAD, add(GRADIENTS_BEHIND, link, on_link=True), on_link=True)
+        if ahead:
+            # Measured: CPU ranks move about half as much while their cores compute. That is taken
+            # as nothing during the forward pass, and the link's full speed after it.
+            behind = add(GRADIENTS_BEHIND, link, top if self._on_cpu else None, on_link=True)
+            link = add(ROWS_AHEAD, behind, on_link=True)
         if piped:
             name = ID_TRANSFER if self._on_cpu else "id_exchange"
             if model.has_dense_time and not model.inference:
