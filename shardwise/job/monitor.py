@@ -28,7 +28,7 @@ from shardwise.training.model import sharded_model
 _SAMPLES, _TIMED_STEPS = 8, 32
 #: The share of the time that sampling takes. Counting and timing every step takes a little more.
 _SHARE = 0.002
-#: A step whose ids differ in number from the samples' by this share has the next one sampled early.
+#: If a step's ids differ in number from the oldest sample's by this share, the next is sampled.
 _SURPRISE = 0.25
 
 
@@ -82,7 +82,7 @@ class Monitor:
         #: The step under way, if one is, and its sample, if it is sampled.
         self._step: dict[str, Instant] | None = None
         self._sample: _Sample | None = None
-        self._ids = self._sampled_ids = self._count = 0
+        self._ids = self._oldest_ids = self._count = 0
         self._started = self._due = time.perf_counter()
         self._spent_s = self._interval_s = 0.0
         self._observers = {path: functools.partial(self._see, path) for path in model.collections}
@@ -198,7 +198,7 @@ class Monitor:
             self._steps.clear()
         elif sample and sample.calls:
             self._headroom.check(self._id_counts(sample))
-            self._sampled_ids = sum(each.ids for each in self._samples) // _SAMPLES
+            self._oldest_ids = self._samples[0].ids if len(self._samples) == _SAMPLES else 0
             self._interval_s = (sample.cost_s + time.perf_counter() - started) / _SHARE
             self._due = max(self._due, started) + self._interval_s
         if model.plan.model.inference or (model.training and torch.is_grad_enabled()):
@@ -208,7 +208,7 @@ class Monitor:
             self._steps.append(self._step)
             self._count += 1
             # Early samples are paid for by a later wait, so the share still holds.
-            surprised = abs(self._ids - self._sampled_ids) > _SURPRISE * self._sampled_ids
+            surprised = abs(self._ids - self._oldest_ids) > _SURPRISE * self._oldest_ids
             if started >= self._due - surprised * _SAMPLES * self._interval_s:
                 self._sample = _Sample()
         self._ids = 0

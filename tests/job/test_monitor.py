@@ -37,7 +37,7 @@ def planned(spare_bytes=None):
 
 
 def watches():
-    monitoring._SHARE = 1.0  # Every step is sampled, however slow this machine is.
+    monitoring._SHARE = 1e6  # Every step is sampled, however slow this machine is.
     rank, sharded = dist.get_rank(), sw.shard(jobs.Net(), planned(400_000))
     optimizer, monitor = sw.optimizer(sharded, lr=0.01), sw.Monitor(sharded)
     with pytest.raises(sw.InputError, match="seen no step"):
