@@ -140,9 +140,10 @@ class Monitor:
             "overhead": max(overheads),
         }
         for name in plan.by_name:
-            bags, ids, distinct, among = sum((c.get(name, 0) for c in all_counts), np.zeros(4))
-            if bags:
-                figures[f"pooling_factor/{name}"] = ids / bags
+            totals = sum((each.get(name, 0) for each in all_counts), np.zeros(4))
+            all_bags, all_ids, distinct, among = totals
+            if all_bags:
+                figures[f"pooling_factor/{name}"] = all_ids / all_bags
                 figures[f"distinct_share/{name}"] = distinct / max(among, 1)
         return {name: float(value) for name, value in figures.items()}
 
