@@ -26,6 +26,7 @@ COMMANDS = {
     "run": "Train a small DLRM under a plan and measure its steps.",
     "profile": "Measure pooling factors and skew from sample batches.",
     "calibrate": "Time this machine's kernels and write a device file.",
+    "check-gpus": "Check the numbers on this machine's GPUs, for a first run or a bug report.",
     "devices": "List the known devices and their figures.",
 }
 DEBUG_VARIABLE = "SHARDWISE_DEBUG"
@@ -39,7 +40,7 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
-            return importlib.import_module(f"shardwise.cli.{cmd_name}").command
+            return importlib.import_module(f"shardwise.cli.{cmd_name.replace('-', '_')}").command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         raise click.UsageError(f"no command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}", ctx)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from shardwise.core.plan import Plan
 from shardwise.core.table import DataType, Optimizer
 from shardwise.formats.modules import match_tables
 from shardwise.kernels.mesh import rank_device
+from shardwise.measure.distance import distance
 from shardwise.measure.synthetic import Batch, Tables, draw_batch, table_of
 from shardwise.training.batches import moved
 from shardwise.training.optim.optimizer import optimizer
@@ -83,7 +83,7 @@ def compare(plan: Plan, steps: int, seed: int = 0) -> dict[str, Difference]:
     found = dict.fromkeys(model.by_name, Difference())
 
     def note(name: str, field: str, got: torch.Tensor, expected: torch.Tensor) -> None:
-        worst = max(getattr(found[name], field), _distance(got, expected))
+        worst = max(getattr(found[name], field), distance(got, expected))
         found[name] = found[name]._replace(**{field: worst})
 
     batches = (_draw(model, (seed, step, rank)) for step in range(steps))
@@ -202,13 +202,3 @@ def _trainers(whole: Tables, plan: Plan) -> dict[str, _Trainer]:
         )
         trainers[name] = _Trainer(found.weight, settings, table.dtype, widths)
     return trainers
-
-
-@torch.no_grad()
-def _distance(got: torch.Tensor, expected: torch.Tensor) -> float:
-    if got.shape != expected.shape:
-        return math.inf
-    if not got.numel():
-        return 0.0
-    distance = (got.float() - expected).abs().max() / expected.abs().max().clamp(min=1)
-    return distance.nan_to_num(nan=math.inf, posinf=math.inf).item()

@@ -13,8 +13,9 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.streamable import Pipelineable
 
 import shardwise as sw
-from shardwise.core.layout import Kernel, Layout, Placement, Sharding
+from shardwise.core.layout import Kernel, Layout, Sharding
 from shardwise.estimators.costing import cost_plan
+from shardwise.measure.checkup.tables import deal
 
 ROWS = 101
 #: Small enough that a step's rows do not all fit, so that rows miss the cache and are evicted.
@@ -89,10 +90,7 @@ def _place(table, text, index, cluster):
         lookahead="lookahead" in flags,
         per_host="per_host" in flags,
     )
-    span = sharding.span(cluster)
-    first = index * (cluster.ranks_per_host if sharding.two_level else span)
-    ranks = [(first + each) % cluster.world_size for each in range(span * len(layout.widths))]
-    return Placement(table.name, table.rows, layout, tuple(ranks))
+    return deal(table, layout, index, cluster)
 
 
 @dataclass

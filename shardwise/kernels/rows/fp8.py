@@ -1,7 +1,7 @@
 """Row-wise FP8 for the wire, with a scale for each row of the table.
 
-FBGEMM's codec scales blocks of a fixed size. Among distinct rows, a row's rounding would then depend
-on which rows travel beside it, and so on the batch and on the plan. It also has no CPU kernel.
+FBGEMM's codec scales blocks of a fixed size. Among distinct rows, a row's rounding would then
+depend on which rows travel beside it, and so on the batch and the plan. It also has no CPU kernel.
 """
 
 from dataclasses import dataclass

@@ -95,7 +95,7 @@ def _signature(op):
 
 def _kernel(name, body=None, cpu_only=False, also_writes=(), guard=lambda _: None):
     op = find(name)
-    # A number in a tensor's place arrives as a number, which only these operators' Scalar forms take.
+    # A number in a tensor's place arrives as a number, which needs these operators' Scalar forms.
     on_cpu = op.overloadpacket if re.match(r"aten::(remainder|fmod|bitwise_|xlogy)", name) else op
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     # FBGEMM's check writes only where an id is wrong.
