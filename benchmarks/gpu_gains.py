@@ -3,8 +3,8 @@
     python -m benchmarks.gpu_gains [MODEL ...]
 
 Nothing is run: both sides are estimates, by Shardwise's cost model. TorchRec has
-TrainPipelineSparseDist, and `use_index_dedup` on sequences. It gets the better of two plans: its
-own planner's, and the best that Shardwise's search finds among those that TorchRec can run.
+TrainPipelineSparseDist, and `use_index_dedup` on sequences. Its plan is not its own planner's, but
+the best that Shardwise's search finds among those that TorchRec can run.
 """
 
 import argparse
@@ -53,16 +53,11 @@ MODELS = {
 
 
 def torchrec_ms(model, cluster):
-    """The step of TorchRec's own plan, and the shortest of any plan that it could run."""
-    model = model.replace(pipeline="sparse_dist")
-    try:
-        own_ms = sw.plan(model, cluster, strategy="torchrec").step_ms
-    except sw.NoPlanError:
-        own_ms = float("inf")
-    pooled = model.tables[0].pooled
-    runnable = model.replace(dedup=False) if pooled else model.replace(per_host=False)
-    job = Job(runnable, cluster, Estimator(runnable, cluster, stock=True), Budget(None, None))
-    return own_ms, min(own_ms, best_plan(job).step_ms)
+    """The shortest step of any plan that TorchRec could run."""
+    rule = {"dedup": False} if model.tables[0].pooled else {"per_host": False}
+    model = model.replace(pipeline="sparse_dist", **rule)
+    costs = Estimator(model, cluster, stock=True)
+    return best_plan(Job(model, cluster, costs, Budget(None, None), tidy=False)).step_ms
 
 
 def main():
@@ -72,18 +67,17 @@ def main():
     if unknown := set(names) - set(MODELS):
         parser.error(f"there is no model {min(unknown)!r}. Choose from {', '.join(MODELS)}.")
     warnings.simplefilter("ignore")
-    headers = "model", "cluster", "Shardwise, ms", "TorchRec at its best", "with its own planner"
-    print(f"Estimated, not measured.\n\n| {' | '.join(headers)} | lookahead, per host |")
+    print("Estimated, not measured.\n")
+    print("| model | cluster | TorchRec, ms | Shardwise, ms | ratio | dedup, lookahead, per host |")
     print("|---|---|--:|--:|--:|--:|")
     for name, (label, (device, count, network)) in itertools.product(names, CLUSTERS.items()):
         model, cluster = MODELS[name](), sw.Cluster.of(device, count, network=network)
         ours = sw.plan(model.replace(pipeline="lookahead"), cluster)
-        own, best = (ms / ours.step_ms for ms in torchrec_ms(model, cluster))
-        flags = [sum(getattr(t, flag) for t in ours.tables) for flag in ("lookahead", "per_host")]
-        planned = f"{own:.1f}x" if own < float("inf") else "no plan"
+        their_ms, flags = torchrec_ms(model, cluster), ("dedup", "lookahead", "per_host")
+        counts = ", ".join(str(sum(getattr(t, flag) for t in ours.tables)) for flag in flags)
         print(
-            f"| {name} | {label} | {ours.step_ms:.3g} | {best:.1f}x | {planned} "
-            f"| {flags[0]}, {flags[1]} of {len(ours.tables)} |",
+            f"| {name} | {label} | {their_ms:.3g} | {ours.step_ms:.3g} "
+            f"| {their_ms / ours.step_ms:.1f} | {counts} of {len(ours.tables)} |",
             flush=True,
         )
 

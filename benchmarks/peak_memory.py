@@ -107,7 +107,12 @@ def _training_step(plan: sw.Plan) -> Callable[[], object]:
         stock = DistributedModelParallel(tables, device=cpu, plan=to_torchrec(plan, tables, "cpu"))
         return EmbeddingStep(stock, model).time_ms
     if model.name != "dlrm":
-        return EmbeddingStep(sw.shard(Tables(model), plan, lr=0.01), model).time_ms
+        tables = sw.shard(Tables(model), plan)
+        passes = EmbeddingStep(tables, model).time_ms
+        if model.inference:
+            return passes
+        in_step = sw.optimizer(tables, lr=0.01)  # The tables hold their gradients until its step.
+        return lambda: (passes(), in_step.step(), in_step.zero_grad())
     sharded = sw.shard(whole_step.build(DLRM, model), plan)
     optimizer, rng = sw.optimizer(sharded, torch.optim.Adam, lr=1e-3), np.random.default_rng(0)
     batches = (whole_step.draw(model, rng) for _ in itertools.count())

@@ -48,12 +48,13 @@ class _Moment(NamedTuple):
 class Buffers:
     """Estimates the buffers of one model's tables on one kind of device."""
 
-    def __init__(self, model: Model, kind: DeviceKind, holds_gradients: bool) -> None:
-        """`holds_gradients` says whether tables wait for the optimizer's step to be updated."""
+    def __init__(self, model: Model, kind: DeviceKind, stock: bool) -> None:
+        """`stock` is plain TorchRec, which holds no gradients and has no 32-bit copy of ids."""
+        self._narrow_ids = 0.0 if stock else 0.5
         self._model, self._on_cpu = model, kind is DeviceKind.CPU
         self._train = not model.inference
         #: How many earlier backward passes' gradients an owner holds during the last of a step.
-        self._held = (model.accumulation_steps - 1) * (holds_gradients and self._train)
+        self._held = (model.accumulation_steps - 1) * (self._train and not stock)
         #: How many later batches' ids have been exchanged while this batch trains.
         self._ahead = max(model.pipeline_depth - 1, _BATCHES_AHEAD[model.pipeline])
         #: A pipeline has also copied the batch after those to the device.
@@ -98,7 +99,7 @@ class Buffers:
             return _HEADROOM * (rises[0] + offsets)
         # When they arrive, ids live beside a reordered copy. That copy stays for the update.
         peak = reduce(np.maximum, rises, ids)
-        copies = 1 + self._ahead
+        copies = 1 + self._ahead + self._narrow_ids
         if layout.cache_fraction and self._model.pipeline == "prefetch":
             copies += _PREFETCH_ID_COPIES
         # The step joins the gradients of several passes in one more copy of them all.
@@ -142,9 +143,10 @@ class Buffers:
         sent = staged + encoded if reduced else 1.0
         returned = wire + staged * reduced
         # Pooled column shards, and a sequence's row blocks, are put in order in one more copy.
-        # Measured: gloo's thread often still holds a second one of the column shards.
-        columns = sharding.splits_columns * (1 + self._on_cpu)
-        reordered = 0 if dedup else columns if pooled else sharding.splits_rows
+        # Measured: gloo's thread often still holds two more of the column shards, as they travel.
+        # Under dedup, sums come feature by feature and are put in order too.
+        columns = sharding.splits_columns * (1 + 2 * staged)
+        reordered = pooled if dedup else columns if pooled else sharding.splits_rows
         # gloo's thread may still hold the copy in which a gradient arrived when the update starts.
         # Measured: always after an all-gather, and about half of the time for a sequence.
         lingering = staged * (reduced if pooled else 0.5)

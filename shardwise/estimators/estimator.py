@@ -77,7 +77,7 @@ class Estimator:
         self._rows = row_exchange.RowExchange(model, cluster, self._c, self._cache, stock)
         self._fixed_costs: dict[Hashable, tuple[FixedCost, ...]] = {}
         self._stack: StackedTables | None = None
-        self._buffers = Buffers(model, cluster.kind, holds_gradients=not stock)
+        self._buffers = Buffers(model, cluster.kind, stock)
         self._graph = StepGraph(model, cluster, self._c)
         self.phases, self.schedule = self._graph.phases, self._graph.schedule()
         self.base_items = memory.dense_items(model, cluster)

@@ -1,6 +1,7 @@
 """Estimated bytes, against real tensors and against the process's real peak."""
 
 import itertools
+import statistics
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,9 @@ def test_weights_and_state_are_the_real_tensors_bytes():
 def test_estimated_peak_is_above_the_measured_one_but_not_far():
     names = ["table-wise", "row-wise mean", "four types, FP16 wire", "sequences, three types"]
     names += ["FP16 replicas, Adagrad", "replicas, Adam", "eight multi-hot tables", "column-wise"]
+    names += ["dedup, one-hot", "dedup, sequences"]
     for name, ranks in peak_memory.measure(names, steps=6).items():
         for estimate, steps in ranks:
+            assert statistics.median(steps) <= estimate <= 1.3 * max(steps), (name, estimate, steps)
             # On a busy machine gloo's threads free a step's buffers late, in some steps.
-            assert min(steps) <= estimate <= 1.3 * max(steps), (name, estimate, steps)
+            assert max(steps) <= 1.15 * estimate, (name, estimate, steps)
