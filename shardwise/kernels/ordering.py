@@ -126,7 +126,13 @@ def sequence_rows(
             by_key[key][first] = (
                 block if min(width, dim) <= dim - first else block[:, : dim - first]
             )
-    return [
-        shards[0] if len(shards) == 1 else torch.cat([shards[n] for n in sorted(shards)], dim=1)
-        for shards in by_key.values()
-    ]
+    # Outputs that are split alike are joined together, in as many operators as one would take.
+    alike: dict[tuple[int, ...], list[str]] = {}
+    for key, shards in by_key.items():
+        alike.setdefault(tuple(sorted(shards)), []).append(key)
+    joined = {key: by_key[key][0] for key in alike.pop((0,), ())}
+    for firsts, keys in alike.items():
+        columns = [[by_key[key][first] for key in keys] for first in firsts]
+        whole = torch.cat([torch.cat(each) if keys[1:] else each[0] for each in columns], dim=1)
+        joined.update(zip(keys, whole.split([len(each) for each in columns[0]]), strict=True))
+    return [joined[key] for key in by_key]
