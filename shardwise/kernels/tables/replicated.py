@@ -166,7 +166,9 @@ class ReplicatedTables:
             weights.copy_(in_fp32)
 
     def drop(self) -> None:
-        """Forget the held gradient."""
+        """Forget the held gradient. On a GPU its memory is free only after the all-reduce."""
+        if self._mean and not self._mean[0].is_cpu:
+            self._mean[1].wait()
         self._own, self._mean, self._trained = None, None, set()
 
     def local_shards(self) -> Iterator[tuple[str, LocalShard]]:
