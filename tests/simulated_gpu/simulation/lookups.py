@@ -99,11 +99,6 @@ def _output_gradients(a, feature):
     return a.grad_output[feature.bags, feature.columns].float()
 
 
-def _id_weight_gradients(a):
-    a.pooling_mode = PoolingMode.SUM
-    return torch.cat([(_looked_up(a, f) * _output_gradients(a, f)).sum(1) for f in _features(a)])
-
-
 def _row_gradients(a):
     """Yield each table's first feature, its distinct ids, their gradients and their cache slots."""
     done = 0
@@ -220,9 +215,6 @@ _ADAM_LISTS = {
 def install():
     register(_DENSE, _dense_lookup, "AutogradCUDA")
     register(_ADAM, _adam_lookup, "AutogradCUDA")
-    stand_in(
-        "fbgemm::split_embedding_codegen_grad_indice_weights_pt2_wrapper", _id_weight_gradients
-    )
     for kind, weighted in (("", "weighted"), ("", "unweighted"), ("_nobag", "unweighted")):
         prefix, suffix = f"fbgemm::split_embedding{kind}", f"{weighted}_pt2_wrapper"
         stand_in(f"{prefix}_codegen_forward_{suffix}", _forward, guard=lambda _: LOCKED_SLOTS)
