@@ -39,7 +39,10 @@ def setting_of(config: CollectionConfig[UpdateRule], plan: Plan, mesh: Mesh) -> 
         QCommsConfig(wire, wire), device=mesh.device
     )
     prefetching = plan.model.pipeline == "prefetch"
-    return Setting(config, mesh, plan.cluster.ranks_per_host, codecs, prefetching)
+    shares_link = any(
+        t.sharding is not Sharding.DATA_PARALLEL and not t.lookahead for t in plan.tables
+    )
+    return Setting(config, mesh, plan.cluster.ranks_per_host, codecs, prefetching, shares_link)
 
 
 def outputs_of(

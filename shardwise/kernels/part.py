@@ -56,6 +56,8 @@ class Setting:
     codecs: Mapping[str, QuantizedCommCodecs] | None
     #: Whether TorchRec's prefetch pipeline fills the caches.
     prefetching: bool
+    #: Whether any table of the model sends outputs that lookahead does not hide.
+    shares_link: bool
 
 
 class Lookup(Protocol):

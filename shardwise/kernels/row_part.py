@@ -88,7 +88,9 @@ class RowPart(Part[RequestedRows]):
         self._exchange: RowExchange | Lookahead
         self._lookahead = None
         if first.lookahead and not (self.rule.changes_rows_in_lookups or prefetching):
-            self._exchange = self._lookahead = Lookahead(*arguments, mesh.lanes(), on_wire)
+            self._exchange = self._lookahead = Lookahead(
+                *arguments, mesh.lanes(), on_wire, setting.shares_link
+            )
         else:
             self._exchange = RowExchange(*arguments, mesh.wire, on_wire)
         #: The tables that have a gradient.

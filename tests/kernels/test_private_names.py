@@ -21,9 +21,20 @@ TORCH = Path(torch.__file__).parent
 UPSTREAM = [
     *Path(torchrec.__file__).parent.glob("[dmos]*/**/*.py"),
     *Path(fbgemm_gpu.__file__).parent.glob("split_table*.py"),
-    *(path for part in ("_C", "autograd", "nn/modules", "optim") for path in (TORCH / part).glob("*.py*")),
-    *(path for part in ("_shard", "optim", "tensor") for path in (TORCH / "distributed" / part).rglob("*.py")),
-    *(TORCH / name for name in ("__init__.py", "_tensor.py", "_dynamo/eval_frame.py")),
+    *(
+        path
+        for part in ("_C", "autograd", "nn/modules", "optim")
+        for path in (TORCH / part).glob("*.py*")
+    ),
+    *(
+        path
+        for part in ("_shard", "optim", "tensor")
+        for path in (TORCH / "distributed" / part).rglob("*.py")
+    ),
+    *(
+        TORCH / name
+        for name in ("__init__.py", "_tensor.py", "_dynamo/eval_frame.py", "lib/libtorch_python.so")
+    ),
 ]
 
 
@@ -48,9 +59,12 @@ def upstream_source():
     return b"".join(path.read_bytes() for path in UPSTREAM if path.is_file())
 
 
-@pytest.mark.parametrize(("name", "path"), private_names().items(), ids=lambda each: Path(each).name)
+@pytest.mark.parametrize(
+    ("name", "path"), private_names().items(), ids=lambda each: Path(each).name
+)
 def test_upstream_still_has(name, path):
-    assert name.encode() in upstream_source(), (
+    found = name.encode() in upstream_source()
+    assert found, (
         f"{path.relative_to(OURS)} uses {name}, which is gone from torch {torch.__version__} or "
         "from this TorchRec or FBGEMM. Find what replaced it."
     )
@@ -59,7 +73,10 @@ def test_upstream_still_has(name, path):
 def test_the_methods_that_are_overridden_are_still_called():
     for base, name in [
         (torchrec.distributed.types.Awaitable, "_wait_impl"),
-        *((torch.nn.Module, each) for each in ("_apply", "_save_to_state_dict", "_load_from_state_dict")),
+        *(
+            (torch.nn.Module, each)
+            for each in ("_apply", "_save_to_state_dict", "_load_from_state_dict")
+        ),
     ]:
         assert hasattr(base, name), f"{base.__name__} has lost {name}, which kernels/ overrides"
     forwards = vars(torchrec.distributed.train_pipeline.runtime_forwards)

@@ -62,7 +62,7 @@ def check_clipping_counts_each_rows_summed_gradient():
         pair.backward(on(0, 1))
         with pytest.raises(sw.InputError, match=r"shardwise\.clip_grad_norm_"):
             nn.utils.clip_grad_norm_(pair.sharded.parameters(), 0.01)
-        expected = nn.utils.clip_grad_norm_(pair.whole.parameters(), 0.01, order)
+        expected = nn.utils.clip_grad_norm_(pair.whole.parameters(), 0.01, order).item()
         assert sw.clip_grad_norm_(pair.sharded, 0.01, order) == pytest.approx(expected, rel=1e-5)
         pair.step()
         pair.check()
@@ -138,7 +138,9 @@ def check_options_and_switches_act_alike_under_every_layout():
 def check_the_output_type_holds_under_every_layout():
     module = Tower().bags
     expected = module(batch(0)).values()
-    sharded = sw.shard(module, plan_of_module(module, EACH_KIND), output_dtype=SparseType.FP16, lr=0.1)
+    sharded = sw.shard(
+        module, plan_of_module(module, EACH_KIND), output_dtype=SparseType.FP16, lr=0.1
+    )
     (values := sharded(batch(0)).values()).sum().backward()
     torch.testing.assert_close(values, expected.half(), atol=2e-3, rtol=0)
 
@@ -162,20 +164,24 @@ def check_fbgemms_weight_decay_is_the_same_for_replicas_or_refused():
 def check_torchrecs_delta_tracker_sees_each_ranks_rows():
     def tracked(model):
         tracker = ModelDeltaTrackerTrec(model)
-        model(batch(0)).backward()
+        model(batch(dist.get_rank(), 0)).backward()
         tracker.step()
         return {name: ids.tolist() for name, ids in tracker.get_unique_ids().items() if len(ids)}
 
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            configs = [torchrec.EmbeddingBagConfig(towers.ROWS, 8, k, feature_names=[k]) for k in "ab"]
+            configs = [
+                torchrec.EmbeddingBagConfig(towers.ROWS, 8, k, feature_names=[k]) for k in "ab"
+            ]
             self.bags, self.head = torchrec.EmbeddingBagCollection(configs), nn.Linear(16, 1)
 
         def forward(self, ids):
             return self.head(self.bags(ids).values()).sum()
 
-    plans = [plan_of_module(Net(), [(s + flag, r) for s, r in EACH_KIND[1:3]]) for flag in ("", "+dedup")]
+    plans = [
+        plan_of_module(Net(), [(s + flag, r) for s, r in EACH_KIND[1:3]]) for flag in ("", "+dedup")
+    ]
     expected = tracked(DistributedModelParallel(Net(), plan=to_torchrec(plans[0], Net(), "cpu")))
     assert expected
     for plan in plans:
@@ -189,7 +195,10 @@ def check_tables_may_be_frozen_and_unfrozen():
         pair = Pair(module, layouts)
         for step, frozen in enumerate(["w", "xv", "", "wxyzv"]):
             for each in (module, pair.whole):
-                for name, table in (*each.bags.embedding_bags.items(), *each.sequences.embeddings.items()):
+                for name, table in (
+                    *each.bags.embedding_bags.items(),
+                    *each.sequences.embeddings.items(),
+                ):
                     table.weight.requires_grad = name not in frozen
             pair.backward(on(step))
             pair.step()
@@ -200,7 +209,10 @@ def check_no_cast_or_move_loses_training():
     whole, module = Tower().bags, Tower().bags
     sharded = sw.shard(module, plan_of_module(module, EACH_KIND), lr=0.1).bfloat16().to("cpu")
     weight = sharded.module.embedding_bags["w"].weight
-    for change in (lambda: sharded.to("meta"), lambda: setattr(weight, "data", weight.data.clone())):
+    for change in (
+        lambda: sharded.to("meta"),
+        lambda: setattr(weight, "data", weight.data.clone()),
+    ):
         with pytest.raises(sw.InputError, match="kernel"):
             change()
     towers.train(sharded, range(2))
@@ -272,7 +284,10 @@ def check_a_sharding_plan_trains_as_under_torchrec():
     for model in (ours, theirs):
         (1e-8 * model(batch(0)).values().sum()).backward()
     torch.testing.assert_close(sw.full_state_dict(ours), sw.full_state_dict(theirs))
-    with warnings.catch_warnings(action="error"), pytest.raises(sw.ShardwiseError, match="eps=1e-8"):
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises(sw.ShardwiseError, match="eps=1e-8"),
+    ):
         sw.shard(module(), plan)
 
 

@@ -174,7 +174,7 @@ def check_only_rows_of_consecutive_batches_wait_for_the_update():
         return {(n, i) for key, ids in by_key for n in names[key] for i in ids.values().tolist()}
 
     wanted, updated = rows(4, [dist.get_rank()]), rows(3, [0, 1])
-    early, late = sum(fetched[: len(fetched) // 2]), sum(fetched[len(fetched) // 2 :])
+    early, late = sum(fetched[: len(fetched) * 2 // 3]), sum(fetched[len(fetched) * 2 // 3 :])
     assert (early, late) == (len(wanted - updated), len(wanted & updated))
     assert early and late
 

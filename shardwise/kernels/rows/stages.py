@@ -11,7 +11,6 @@ A stage runs all hops but its last before it returns, so nothing is left half do
 """
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -71,6 +70,7 @@ class Request:
         self.distinct: list[Distinct] = []
         self.legs: list[Leg] = []
         self.rows = keys[:0]
+        self._sorted_rows: torch.Tensor | None = None
         self._count(keys)
 
     def send(self) -> Self:
@@ -85,6 +85,14 @@ class Request:
         """Wait until `rows` holds what all ranks ask of this one."""
         self.rows = self._message.wait()
         return self
+
+    def has(self, rows: torch.Tensor) -> torch.Tensor:
+        """Tell for each of this rank's `rows` whether it is asked for."""
+        if self._sorted_rows is None:
+            # No row is numbered -1, and with it the search never runs off an empty list.
+            self._sorted_rows = functional.pad(self.rows.sort().values, (1, 0), value=-1)
+        nearest = torch.searchsorted(self._sorted_rows, rows, right=True) - 1
+        return self._sorted_rows.index_select(0, nearest) == rows
 
     @property
     def everything(self) -> Selection:
@@ -163,45 +171,36 @@ def _relay_places(request: Request, legs: list[Leg], index: int) -> torch.Tensor
     return torch.searchsorted(asked_at, places.index_select(0, served_at))
 
 
-def split(request: Request, marked: torch.Tensor, wire: Wire) -> tuple[Selection, Selection]:
-    """Tell every rank which of its rows their owners have marked. The host waits once.
+def split(request: Request, marks: torch.Tensor, kinds: int, wire: Wire) -> list[Selection]:
+    """Tell every rank how the owners have sorted its rows into kinds. The host waits once.
 
     Args:
         request: A request that has reached the owners.
-        marked: For each of `request.rows`, whether it is marked. Equal rows must be marked alike.
+        marks: The kind of each of `request.rows`, from 0, in uint8. Equal rows are marked alike.
+        kinds: How many kinds there are.
         wire: What the marks travel on.
 
     Returns:
-        The rows that are not marked, and those that are.
+        The rows of each kind.
     """
-    masks: list[torch.Tensor] = []
-    sizes: list[list[int]] = []
-    served = marked.to(torch.uint8)
+    lists: list[torch.Tensor] = []
+    sizes: list[int] = []
     for index, leg in reversed(list(enumerate(request.legs))):
-        asked = wire.start(served, leg.served, leg.asked).wait()
-        masks, sizes = [asked, served, *masks], [leg.asked, leg.served, *sizes]
+        asked = wire.start(marks, leg.served, leg.asked).wait()
+        lists, sizes = [asked, marks, *lists], [*leg.asked, *leg.served, *sizes]
         if index:
-            served = asked.index_select(0, request.distinct[index].places)
-    unmarked, chosen = zip(*_partition(masks, sizes), strict=True)
-
-    def selection(sides: Sequence[tuple[list[int], torch.Tensor]]) -> Selection:
-        pairs = zip(sides[::2], sides[1::2], strict=True)
-        legs = [Leg(asked[0], served[0], asked[1], served[1]) for asked, served in pairs]
-        return Selection(legs, request.rows.index_select(0, sides[-1][1]))
-
-    return selection(unmarked), selection(chosen)
-
-
-def _partition(
-    masks: list[torch.Tensor], sizes: list[list[int]]
-) -> list[list[tuple[list[int], torch.Tensor]]]:
-    """For each mask, return its zeros and then its ones: their count by rank, and their places."""
-    totals = functional.pad(torch.cat(masks).cumsum(0), (1, 0))
-    edges = torch.tensor(list(itertools.accumulate(itertools.chain(*sizes), initial=0)))
-    counts = totals[edges.to(totals.device, non_blocking=True)].diff().view(len(masks), -1).tolist()
-    found = []
-    for mask, by_rank, ones in zip(masks, sizes, counts, strict=True):
-        zeros = [size - count for size, count in zip(by_rank, ones, strict=True)]
-        sides = (zeros, mask == 0), (ones, mask)
-        found.append([(n, torch.nonzero_static(at, size=sum(n)).view(-1)) for n, at in sides])
-    return found
+            marks = asked.index_select(0, request.distinct[index].places)
+    device = marks.device
+    masks = torch.cat(lists) == torch.arange(kinds, dtype=torch.uint8, device=device)[:, None]
+    edges = torch.tensor(list(itertools.accumulate(sizes, initial=0))).to(device, non_blocking=True)
+    # One scan over all kinds in a row, since a GPU gives each row of a matrix few threads.
+    totals = functional.pad(masks.view(-1).cumsum(0), (1, 0))
+    starts = torch.arange(kinds, device=device)[:, None] * masks.shape[1]
+    counts = totals[starts + edges].diff().view(kinds, len(lists), -1).tolist()
+    selections = []
+    for mask, by_list in zip(masks, counts, strict=True):
+        pairs = zip(mask.split([len(each) for each in lists]), by_list, strict=True)
+        at = [torch.nonzero_static(each, size=sum(by_rank)).view(-1) for each, by_rank in pairs]
+        legs = list(map(Leg, by_list[::2], by_list[1::2], at[::2], at[1::2]))
+        selections.append(Selection(legs, request.rows.index_select(0, at[-1])))
+    return selections
