@@ -139,9 +139,7 @@ class StepGraph:
         link = add("dense_all_gather", outputs, ms=dense.gather_ms, on_link=True)
         forward = top, link
         if ahead:
-            # Measured: CPU ranks move about half as much while their cores compute. That is taken
-            # as nothing during the forward pass, and the link's full speed after it.
-            behind = add(GRADIENTS_BEHIND, link, top if self._on_cpu else None, on_link=True)
+            behind = add(GRADIENTS_BEHIND, link, on_link=True)
             link = add(ROWS_AHEAD, behind, on_link=True)
         if piped:
             name = ID_TRANSFER if self._on_cpu else "id_exchange"
