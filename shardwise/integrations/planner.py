@@ -45,6 +45,7 @@ from shardwise.integrations.search import Search, Settings
 from shardwise.integrations.tables import Costed, read_tables
 from shardwise.integrations.topology import this_topology, without
 from shardwise.kernels.agreement import run_or_fail_on_all_ranks
+from shardwise.kernels.mesh import group_or_world
 from shardwise.planner.budget import Budget
 from shardwise.planner.cost_models import check_cost_model
 from shardwise.planner.imported import PlanSource
@@ -243,7 +244,7 @@ class ShardingPlanner(planners.EmbeddingShardingPlanner):
             raise InputError(
                 "collective_plan needs a process group. Call init_process_group first, or use plan."
             )
-        group = pg or dist.group.WORLD
+        group = group_or_world(pg)
         # The others wait outside NCCL's watchdog, which would end a long search with the job.
         found = run_or_fail_on_all_ranks(
             lambda: None if group.rank() else self.plan(module, sharders), group

@@ -14,7 +14,8 @@ from shardwise.common.errors import InputError
 from shardwise.core.plan import Plan
 from shardwise.kernels.agreement import run_or_fail_on_all_ranks
 from shardwise.kernels.logs import silence_upstream_logs
-from shardwise.kernels.mesh import use_device
+from shardwise.kernels.mesh import group_or_world, use_device
+from shardwise.kernels.torch_private import timeout_of
 from shardwise.planner.budget import Progress
 
 #: Assumed: the longest that a stage takes, in seconds and as a share of the group's time-out.
@@ -36,7 +37,7 @@ def join_ranks(
             "group's members only."
         )
     silence_upstream_logs()
-    group = group or dist.group.WORLD
+    group = group_or_world(group)
     return group, use_device(device, group)
 
 
@@ -52,7 +53,7 @@ def on_main_rank(progress: Progress | None, group: dist.ProcessGroup) -> Progres
 
 def stage_seconds(group: dist.ProcessGroup) -> float:
     """Return how long one stage, such as a search, may take within the group's time-out."""
-    return min(_STAGE_S, _STAGE_SHARE * group.get_group_store().timeout.total_seconds())
+    return min(_STAGE_S, _STAGE_SHARE * timeout_of(group).total_seconds())
 
 
 def plan_together(search: Callable[[], Plan], group: dist.ProcessGroup) -> Plan:

@@ -6,6 +6,7 @@ memory of its own, with equally many bags for each and at least one.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from shardwise.kernels.part import Output
 from shardwise.kernels.updating import UpdateRule
 
 #: What a pooled or a sequence collection returns.
-Result = KeyedTensor | dict[str, JaggedTensor]
+Result: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
 
 
 @dataclass(frozen=True)

@@ -284,6 +284,7 @@ class ShardedCollection(TorchRecModule):
         if self._order:
             result = KeyedTensor(self._keys, self._dims, embeddings[0])
         else:
+            assert ctx.given is not None
             given, places = ctx.given, {key: i for i, key in enumerate(ctx.given.keys())}
             lengths, edges = given.lengths().view(len(places), -1), given.offset_per_key()
             result = {}

@@ -32,8 +32,11 @@ def settle_maps(module: nn.Module) -> None:
         if collisions.COLLISION_MAPS not in children or not local_shards.is_collection(collection):
             continue
         assert collection
-        own = isinstance(collection, ShardedCollection)
-        group = collection.mesh.group if own else stock.process_group_of(collection)
+        group = (
+            collection.mesh.group
+            if isinstance(collection, ShardedCollection)
+            else stock.process_group_of(collection)
+        )
         tables = local_shards.tables_of(collection, "")
         for name, remap in collisions.maps_by_table(children[collisions.COLLISION_MAPS]).items():
             if collisions.sorted_map_arrays(remap):

@@ -160,7 +160,7 @@ def _update(
     pairs = zip(embeddings, gradients, strict=True)
     if trained := [(output, gradient) for output, gradient in pairs if output.requires_grad]:
         with autograd_inside_operator(False):
-            torch.autograd.backward(*zip(*trained, strict=True))
+            torch.autograd.backward([each for each, _ in trained], [each for _, each in trained])
     return gradients[0].new_zeros(())
 
 

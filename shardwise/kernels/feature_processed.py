@@ -119,5 +119,5 @@ def _position_weights(processors: Any) -> Mapping[str, torch.Tensor] | None:
     if isinstance(processors, nn.ModuleDict) and all(
         type(each).forward is PositionWeightedModule.forward for each in processors.values()
     ):
-        return {name: each.position_weight for name, each in processors.items()}
+        return {name: each.get_parameter("position_weight") for name, each in processors.items()}
     return None

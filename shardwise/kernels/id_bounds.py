@@ -71,7 +71,7 @@ class IdCheck:
             self._copied = torch.accelerator.current_stream().record_event()
 
     def finish(self) -> None:
-        """Raise on every rank if any had such an id, or warn once on this one if that is the mode."""
+        """Raise on every rank if any had such an id, or in that mode warn once on this one."""
         if self._work:
             self._work.wait()
         if self._copied and not self._copied.query():
@@ -99,5 +99,6 @@ class IdCheck:
         for feature, rows in zip(self._bounds.features, self._bounds.rows, strict=True):
             ids = by_feature[feature].values().long()
             if len(outside := ids[(ids < 0) | (ids >= rows)]):
-                return f"feature {feature!r} has the id {int(outside[0])}, but its table has {rows:,} rows."
+                first = int(outside[0])
+                return f"feature {feature!r} has the id {first}, but its table has {rows:,} rows."
         return None

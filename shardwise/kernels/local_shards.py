@@ -14,6 +14,7 @@ from shardwise.common.errors import InputError
 from shardwise.formats.optimizer_marks import in_backward_optimizers
 from shardwise.kernels.bags import stock
 from shardwise.kernels.collection import ShardedCollection
+from shardwise.kernels.mesh import group_or_world
 from shardwise.kernels.tables.local import LocalTable
 from shardwise.kernels.torch_private import WRAPPER_NAMES, uncompiled
 
@@ -44,8 +45,7 @@ def group_of(sharded: object) -> dist.ProcessGroup:
     model = uncompiled(sharded) if isinstance(sharded, nn.Module) else sharded
     if isinstance(model, DistributedModelParallel):
         return stock.process_group_of(model)
-    assert dist.group.WORLD
-    return dist.group.WORLD
+    return group_or_world()
 
 
 def plain_key(key: str) -> str:

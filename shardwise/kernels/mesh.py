@@ -39,7 +39,7 @@ class Mesh:
                 f"process_group= is {group!r}, and no group of this rank's. Call shard() on the "
                 "group's members only."
             )
-        self.group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+        self.group = group_or_world(group)
         self.device = use_device(device, self.group)
         self.rank, self.size = self.group.rank(), self.group.size()
         #: Carries the rows that a step waits for.
@@ -99,6 +99,11 @@ class Mesh:
         host = int(os.environ["LOCAL_WORLD_SIZE"]) * pod
         members = dist.get_process_group_ranks(self.group)
         return sum(rank // host == members[0] // host for rank in members)
+
+
+def group_or_world(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+    """Return `group`, or else the group of all ranks, which must have been made."""
+    return cast(dist.ProcessGroup, group or dist.group.WORLD)
 
 
 def rank_device(group: dist.ProcessGroup | None = None) -> torch.device:

@@ -62,6 +62,7 @@ class SplitTensor:
 
 def split_tensor(tensor: torch.Tensor) -> SplitTensor:
     """Return what this rank holds of a ShardedTensor, a DTensor or a plain tensor."""
+    parts: Sequence[tuple[Sequence[int], torch.Tensor]]
     if isinstance(tensor, ShardedTensor):
         parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
         shape, dtype = tensor.metadata().size, tensor.metadata().tensor_properties.dtype
@@ -80,7 +81,7 @@ def split_tensor(tensor: torch.Tensor) -> SplitTensor:
 
 def _dtensor_parts(tensor: DTensor) -> list[tuple[Sequence[int], torch.Tensor]]:
     local = dtensor_local(tensor)
-    if hasattr(local, "local_shards"):
+    if hasattr(local, "local_shards") and hasattr(local, "local_offsets"):
         # TorchRec's DTensors: their placements may be wrong, but their offsets are right.
         # A rank that holds nothing lists an offset all the same.
         return list(zip(local.local_offsets(), local.local_shards(), strict=False))

@@ -14,7 +14,7 @@ from shardwise.devices.cluster import Cluster
 from shardwise.estimators.cases import CollectiveCase
 from shardwise.estimators.collectives import POINT_TO_POINT
 from shardwise.estimators.work import COLLECTIVES
-from shardwise.kernels.mesh import rank_device
+from shardwise.kernels.mesh import group_or_world, rank_device
 from shardwise.kernels.rows.wire import Wire
 from shardwise.measure.fit import fitted_links
 from shardwise.measure.timing import Trial, max_over_ranks, stopwatch
@@ -38,7 +38,7 @@ def with_measured_links(cluster: Cluster, group: dist.ProcessGroup | None = None
     """
     if cluster.world_size == 1:
         return cluster
-    group = group or dist.group.WORLD
+    group = group_or_world(group)
     # Double the size until the bytes, and not the latency, make a collective's time.
     probe = CollectiveCase(POINT_TO_POINT, 16 * KIB, cluster.hosts, cluster.ranks_per_host)
     most = _LARGEST_BYTES[rank_device(group).type] // cluster.world_size
@@ -109,7 +109,7 @@ def _own_group(hosts: int, local: int, ranks_per_host: int) -> dist.ProcessGroup
     All the groups then work at once, and compete for the links as they do in a step.
     """
     if hosts * local == dist.get_world_size():
-        return dist.group.WORLD
+        return group_or_world()
     grid = np.arange(dist.get_world_size()).reshape(-1, ranks_per_host)
     corners = itertools.product(range(0, len(grid), hosts), range(0, ranks_per_host, local))
     groups = [grid[h : h + hosts, r : r + local].ravel().tolist() for h, r in corners]

@@ -113,8 +113,8 @@ def _unsharded(model: Model) -> Tables:
         nn.init.uniform_(parameter, -0.5, 0.5)
     for index, collection in enumerate(whole.collections):
         pooled = isinstance(collection, torchrec.EmbeddingBagCollection)
-        names = collection.embedding_bags if pooled else collection.embeddings
-        dtypes = {name: model.by_name[name].dtype for name in names}
+        tables = collection.get_submodule("embedding_bags" if pooled else "embeddings")
+        dtypes = {name: model.by_name[name].dtype for name, _ in tables.named_children()}
         if any(dtype.quantized for dtype in dtypes.values()):
             observer = PlaceholderObserver.with_args(dtype=torch.float32)
             per_table = {name: _STORED_AS[dtype] for name, dtype in dtypes.items()}
@@ -179,7 +179,7 @@ class _Trainer:
     @torch.no_grad()
     def step(self) -> None:
         for column_shard, columns in zip(self._column_shards, self._columns, strict=True):
-            column_shard.grad = self.weight.grad[:, columns]
+            column_shard.grad = None if self.weight.grad is None else self.weight.grad[:, columns]
         self._optimizer.step()
         self.weight.grad = None
         self.weight.copy_(self.weight.to(self._dtype))

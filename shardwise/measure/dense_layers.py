@@ -107,7 +107,7 @@ class _StandIn(nn.Module):
         #: The random outputs by call and key, kept so that they cost no time.
         self.values: dict[tuple[int, str], torch.Tensor] = {}
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> torch.Tensor | nn.Module:
         """Answer the model's questions, such as `embedding_bag_configs`, as the collection does."""
         return getattr(self.__dict__["replaced"], name)
 
@@ -160,7 +160,9 @@ class DenseLayers:
         self._tables, self._device, self._train = tables_of(found), device, train
         self._stand_ins = [_StandIn(each, device) for each in found]
         attributes = (value for each in module.modules() for value in vars(each).values())
-        copies = {id(value): value for value in attributes if isinstance(value, dist.ProcessGroup)}
+        copies: dict[int, object] = {
+            id(value): value for value in attributes if isinstance(value, dist.ProcessGroup)
+        }
         copies |= {id(each.replaced): each for each in self._stand_ins}
         self.module = copy.deepcopy(module, copies).train(train)
         materialize(self.module, device, guess=True)

@@ -33,9 +33,9 @@ def _torch_accelerators() -> list[Accelerator]:
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return [Accelerator(DeviceKind.CUDA, card.name, card.total_memory) for card in cards]
     if hasattr(torch, "mtia") and torch.mtia.is_available():
-        cards = map(torch.mtia.get_device_properties, range(torch.mtia.device_count()))
+        boards = map(torch.mtia.get_device_properties, range(torch.mtia.device_count()))
         return [
             Accelerator(DeviceKind.MTIA, card.get("name", "mtia"), card.get("total_memory", 0))
-            for card in cards
+            for card in boards
         ]
     return []

@@ -57,10 +57,9 @@ class DLRM(nn.Module):
         outputs = self.tables.outputs(sample.sparse)
         bottom = self.bottom(sample.dense)  # While the embeddings travel.
         embedded = [matrix for output in outputs for matrix in matrices(output, pool=True)]
-        mixed = sum(
-            _per_sample(mixer(bags), len(bottom))
-            for mixer, bags in zip(self.mixers, embedded, strict=True)
-        )
+        pairs = zip(self.mixers, embedded, strict=True)
+        first, *others = (_per_sample(mixer(bags), len(bottom)) for mixer, bags in pairs)
+        mixed = sum(others, first)
         vectors = torch.cat([bottom, mixed], dim=1).view(len(bottom), -1, _WIDTH)
         products = (vectors @ vectors.transpose(1, 2)).flatten(1)
         logits = self.top(torch.cat([bottom, products], dim=1)).squeeze(1)

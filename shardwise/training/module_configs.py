@@ -62,6 +62,10 @@ def read_collection_configs(
             table.facts() | {"name": name, "optimizer": same.kind},
             copy.copy(table.config),
         )
+        config.num_embeddings, config.embedding_dim = (
+            int(config.num_embeddings),
+            int(config.embedding_dim),
+        )
         if (dtype := model.by_name[name].dtype).quantized and not table.collection.quantized:
             facts["dtype"], config.data_type = dtype, torchrec.DataType[dtype.name]
         mode = {**fused_params, **options, **same.kernel_options}.get("bounds_check_mode")

@@ -77,7 +77,7 @@ def _check_tables(plan: Plan, collection_configs: Configs, device_type: str) -> 
     differing = []
     for planned, placement in zip(plan.model.tables, plan.tables, strict=True):
         table_config = tables[planned.name]
-        check_shape(planned, table_config.facts["rows"], table_config.facts["dim"])
+        check_shape(planned, table_config.config.num_embeddings, table_config.config.embedding_dim)
         real = planned.replace(**table_config.facts)
         layout = on_device(placement, device_type).layout
         constraint = plan.model.constraint_of(planned).replace(kernel=None, cache_fraction=None)

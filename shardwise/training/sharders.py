@@ -39,7 +39,7 @@ def read_sharders(module: nn.Module, sharders: Sequence[Any]) -> dict[str, Shard
     settings = {}
     for found in collections:
         if outer := next((by_type[c] for c in type(found.outer).__mro__ if c in by_type), None):
-            sharder = table_sharder(outer)
+            sharder = table_sharder(outer) or outer
             for each in (outer, sharder):
                 if not type(each).shard.__module__.startswith("torchrec."):
                     raise _not_run(each)

@@ -84,7 +84,7 @@ class ShardedTable(nn.Module):
             self._shown[name] = _distributed(self._placement, own, dtype, flat, mesh, as_dtensor)
         return self._shown[name]
 
-    def _save_to_state_dict(  # type: ignore[override]
+    def _save_to_state_dict(
         self, destination: MutableMapping[str, torch.Tensor], prefix: str, keep_vars: bool
     ) -> None:
         self._store.before_state_dict(self._table.name, loading=False)
@@ -118,7 +118,7 @@ class QuantizedTable(nn.Module):
         super().__init__()
         self._store, self._name = store, name
 
-    def _save_to_state_dict(self, *_: object) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, *_: object) -> None:
         raise InputError(
             "quantized tables do not change once sharded, and are not collected again. "
             "Save the unsharded module's state dict."

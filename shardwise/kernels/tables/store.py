@@ -81,13 +81,14 @@ class TableStore:
             placement, dim = self.placements[name], table.config.embedding_dim
             dtype = data_type_to_dtype(table.config.data_type)
             weight = self._parameter(name, [shard.tensor for shard, _ in held[name]], dtype)
+            weight.requires_grad_(name not in frozen)
             tables[name] = LocalTable(
                 name=name,
                 key=f"{self.attribute}.{name}.weight",
                 shape=(placement.rows, dim),
                 dtype=dtype,
                 edges=(*sorted({shard.offset[1] for shard in placement.shards}), dim),
-                parameter=weight.requires_grad_(name not in frozen),
+                parameter=weight,
                 shards=[shard.without_padding(dim) for shard, _ in held[name]],
                 kernels=list(dict.fromkeys(kernel for _, kernel in held[name])),
                 rule=table.optimizer,
@@ -242,7 +243,8 @@ class TableStore:
         quantized.fill(self.config.tables[name], kernels, state, key, seed, self.mesh.device)
 
 
-def _pass_gradient_on(weight: Any) -> None:
+def _pass_gradient_on(weight: torch.Tensor) -> None:
+    assert isinstance(weight, GuardedParameter) and isinstance(weight.owner, TableStore)
     weight.owner.take_gradient(weight)
 
 

@@ -61,7 +61,7 @@ class GuardedParameter(nn.Parameter):
     owner: GradientOwner
     table_name = ""
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> torch.Tensor | None:
         """What autograd or the owner has put there, which for a table is nothing."""
         caller = sys._getframe(1)
@@ -80,7 +80,7 @@ class GuardedParameter(nn.Parameter):
             self.owner.drop_gradients()
         self.put_grad(value)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         """The kernel's memory, outside any graph."""
         return super().data
@@ -109,7 +109,7 @@ class ShardedWeight(GuardedParameter):
     owner: WeightOwner
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: Sequence[type],

@@ -114,7 +114,7 @@ class Checkup:
 
         offloading = tables.check_offloading if self.device_type == "cuda" else "It needs GPUs."
         sharded = (tables.check_layouts, tables.check_optimizers, offloading, tables.check_pipeline)
-        return checks | dict(zip(names, sharded, strict=True))  # type: ignore[arg-type]
+        return checks | dict(zip(names, sharded, strict=True))
 
     def _on_ranks(self, name: str, work: Callable[[], Result]) -> list[Result]:
         """Return each rank's result. If there is none, note why and return nothing."""

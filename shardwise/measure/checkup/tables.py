@@ -137,11 +137,13 @@ def _plan(cases: Iterable[Case], pipeline: str = "none") -> Plan:
     tables: list[Table] = []
     placements = []
     for layout, fields in cases:
-        table = Table(name=f"t{len(tables)}", **sizes, **fields)
-        if not rules.runtime_refusal(table, layout, Model(tables=(table,), **keys), cluster):
+        table = Table.parse({"name": f"t{len(tables)}", **sizes, **fields})
+        if not rules.runtime_refusal(
+            table, layout, Model.parse({"tables": [table], **keys}), cluster
+        ):
             placements.append(deal(table, layout, len(tables), cluster))
             tables.append(table)
-    return cost_plan(Model(tables=tuple(tables), **keys), cluster, placements)
+    return cost_plan(Model.parse({"tables": tables, **keys}), cluster, placements)
 
 
 def _compare(cases: Iterable[Case]) -> float:

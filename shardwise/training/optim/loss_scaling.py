@@ -33,7 +33,7 @@ def watch_scalers(kind: type[GradScaler] = GradScaler) -> None:
             return scaled
 
         _wrappers.add(marking)
-        kind.scale = marking  # type: ignore[method-assign, assignment]
+        kind.scale = marking  # type: ignore[method-assign]
     for subclass in kind.__subclasses__():
         watch_scalers(subclass)
 

@@ -142,7 +142,8 @@ class ModelOptimizer(CombinedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state by parameter name. It loads only under the same plan."""
-        groups, names = self.param_groups, {p: n for n, p in self._dense_parameters.items()}
+        groups = self.param_groups
+        names: dict[torch.Tensor, str] = {p: n for n, p in self._dense_parameters.items()}
         dense = self.dense.state if self.dense else {}
         return {
             "state": self._tables.state_dict()["state"]

@@ -193,9 +193,11 @@ class TableOptimizer:
             and self.kernel_options.keys() & _FUSED_ARITHMETIC
         ):
             given = {"weight_decay": 0.0, "max_norm": 0.0} | self.kernel_options
-            decays = [given["weight_decay"] * (self.decay_mode is mode) for mode in _PLAIN_DECAYS]
+            _, l2, decoupled = (
+                given["weight_decay"] * (self.decay_mode is m) for m in _PLAIN_DECAYS
+            )
             return row_optimizers.DecayingRowWiseAdagrad(
-                parameters, self.lr, self._own_options["eps"], *decays[1:], given["max_norm"]
+                parameters, self.lr, self._own_options["eps"], l2, decoupled, given["max_norm"]
             )
         return self.torch_class(parameters, lr=self.lr, **self.torch_options)
 

@@ -27,7 +27,7 @@ class RowOptimizer(torch.optim.Optimizer):
             state.update({name: weight.new_zeros(len(weight), 1) for name in self.row_state})
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Make one update. Rows are masked, not picked out, so the host waits for no device."""
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):

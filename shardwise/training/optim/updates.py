@@ -166,7 +166,7 @@ class Updates:
     def loss_scale(self) -> torch.Tensor | None:
         """Return what a `GradScaler` has multiplied this pass's loss by, if one has."""
         scaler = scaler_of(self._pass)
-        return scaler and scaler.scale(torch.ones((), device=self.mesh.device))
+        return scaler.scale(torch.ones((), device=self.mesh.device)) if scaler else None
 
     def average_what_is_left(self) -> None:
         """Average the dense gradients, if a backward pass has added to them meanwhile."""

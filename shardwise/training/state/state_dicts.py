@@ -218,10 +218,8 @@ def _placements(tensor: SplitTensor, group: dist.ProcessGroup) -> list[Replicate
     if not all(shard.tensor.is_contiguous() for shard in tensor.shards):
         return []
     held = [shard.bounds for shard in tensor.shards]
-    candidates = {
-        p: _local_bounds(tensor.shape, p, group)
-        for p in (Replicate(), *map(Split, range(len(tensor.shape))))
-    }
+    placements: list[Replicate | Split] = [Replicate(), *map(Split, range(len(tensor.shape)))]
+    candidates = {p: _local_bounds(tensor.shape, p, group) for p in placements}
     return [p for p, bounds in candidates.items() if held == ([bounds] if all(bounds.size) else [])]
 
 
@@ -229,7 +227,7 @@ def _local_bounds(
     shape: tuple[int, ...], placement: Replicate | Split, group: dist.ProcessGroup
 ) -> Shard:
     offset, size = [0] * len(shape), list(shape)
-    if placement.is_shard():
+    if isinstance(placement, Split):
         # DTensor cuts a dimension as row-wise sharding cuts rows.
         blocks = row_blocks(shape[placement.dim], Sharding.ROW_WISE, group.size())
         offset[placement.dim], size[placement.dim] = blocks[group.rank()]

@@ -283,6 +283,7 @@ class _Saver(dcp.DefaultSavePlanner):
         )
 
     def resolve_data(self, item: planner.WriteItem) -> torch.Tensor:
+        assert item.tensor_data
         chunk = item.tensor_data.chunk
         view = self.tensors[item.index.fqn].view(
             Shard(HERE, tuple(chunk.offsets), tuple(chunk.sizes))
@@ -297,11 +298,14 @@ class _Loader(dcp.DefaultLoadPlanner):
         self.tensors = tensors
 
     def create_local_plan(self) -> planner.LoadPlan:
-        items, stored = [], self.metadata.state_dict_metadata
+        assert self.metadata
+        items = []
         for key, each in self.tensors.items():
             if chunks := [_chunk(shard.bounds) for shard in each.shards]:
-                items += create_read_items_for_chunk_list(key, stored[key], chunks)
+                stored = self.metadata.state_dict_metadata[key]
+                assert isinstance(stored, metadata.TensorStorageMetadata)
+                items += create_read_items_for_chunk_list(key, stored, chunks)
         return planner.LoadPlan(items)
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
-        return self.tensors[index.fqn].shards[index.index].tensor
+        return self.tensors[index.fqn].shards[index.index or 0].tensor

@@ -46,7 +46,9 @@ def read_train_state(sharded: nn.Module, optimizer: torch.optim.Optimizer | None
     }
     named = local_shards.bare_module(sharded).named_parameters()
     dense = {local_shards.plain_key(key): p for key, p in named if p not in in_tables}
-    owners = {p: own for p in dense.values() if (own := local_shards.in_backward_optimizer(p))}
+    owners: dict[torch.Tensor, torch.optim.Optimizer] = {
+        p: own for p in dense.values() if (own := local_shards.in_backward_optimizer(p))
+    }
     given = {
         p: each for each in _ordinary(optimizer) for g in each.param_groups for p in g["params"]
     }
