@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,8 +33,13 @@ _WIDTH, _BATCH_SIZE, _STEPS, _LR = 16, 16, 4, 0.1
 #: So small that rows miss the cache and are evicted.
 _CACHE_FRACTION = 0.1
 
-#: A table's layout and its other fields.
-Case = tuple[Layout, dict[str, object]]
+
+class _Case(NamedTuple):
+    """One table to check."""
+
+    layout: Layout
+    pooling: Pooling = Pooling.SUM
+    optimizer: Optimizer = Optimizer.SGD
 
 
 def check_layouts() -> float:
@@ -43,14 +49,14 @@ def check_layouts() -> float:
         for sharding in Sharding
         for dedup, per_host in ((False, False), (True, False), (True, True))
     ]
-    return _compare((each, {"pooling": pooling}) for each in layouts for pooling in Pooling)
+    return _compare(_Case(each, pooling) for each in layouts for pooling in Pooling)
 
 
 def check_optimizers() -> float:
     """Compare FBGEMM's fused optimizers with plain torch, weights and state alike."""
     kinds = (Optimizer.ADAGRAD, Optimizer.ROWWISE_ADAGRAD, Optimizer.ADAM)
     layouts = [_layout(Sharding.ROW_WISE, dedup=dedup) for dedup in (False, True)]
-    return _compare((layout, {"optimizer": kind}) for layout in layouts for kind in kinds)
+    return _compare(_Case(layout, optimizer=kind) for layout in layouts for kind in kinds)
 
 
 def check_offloading() -> float:
@@ -58,14 +64,15 @@ def check_offloading() -> float:
     kernels = (Kernel.FUSED_UVM, Kernel.FUSED_UVM_CACHING)
     pairs = itertools.product(kernels, (False, True))
     return _compare(
-        (_layout(Sharding.ROW_WISE, kernel, dedup=dedup), {}) for kernel, dedup in pairs
+        _Case(_layout(Sharding.ROW_WISE, kernel, dedup=dedup)) for kernel, dedup in pairs
     )
 
 
 def check_pipeline() -> float:
     """Train under `TrainPipeline`, with lookahead for some tables, and compare the weights."""
-    ahead = [_layout(each, dedup=True, lookahead=True) for each in _ONE_SHARD_WIDE]
-    plan = _plan(((each, {}) for each in [*ahead, *map(_layout, _ONE_SHARD_WIDE)]), "lookahead")
+    types = (Sharding.TABLE_WISE, Sharding.ROW_WISE)
+    ahead = [_layout(each, dedup=True, lookahead=True) for each in types]
+    plan = _plan(map(_Case, [*ahead, *map(_layout, types)]))
     ranks = range(dist.get_world_size())
     batches = [
         [
@@ -90,9 +97,6 @@ def check_pipeline() -> float:
     expected = whole.state_dict()
     found = [distance(value, expected[key]) for key, value in full_state_dict(sharded).items()]
     return max(found, default=0.0)
-
-
-_ONE_SHARD_WIDE = (Sharding.TABLE_WISE, Sharding.ROW_WISE)
 
 
 class _MeanSquare(torch.nn.Module):
@@ -126,25 +130,28 @@ def _layout(sharding: Sharding, kernel: Kernel = Kernel.FUSED, **flags: bool) ->
     )
 
 
-def _plan(cases: Iterable[Case], pipeline: str = "none") -> Plan:
+def _plan(cases: Iterable[_Case]) -> Plan:
     """Return a plan for the running ranks, with a table for each case that they can run."""
     size = dist.get_world_size()
     # The estimates are of no use here, so any GPU of the catalogue serves.
     device = "cpu" if rank_device().type == "cpu" else "h100"
     cluster = Cluster.of(device, size, ranks_per_host=int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    keys = {"batch_size": _BATCH_SIZE, "optimizer": "sgd", "pipeline": pipeline}
-    sizes = {"rows": _ROWS_PER_RANK * size - 1, "dim": _WIDTH, "pooling_factor": 2.0}
     tables: list[Table] = []
-    placements = []
-    for layout, fields in cases:
-        table = Table.parse({"name": f"t{len(tables)}", **sizes, **fields})
-        if not rules.runtime_refusal(
-            table, layout, Model.parse({"tables": [table], **keys}), cluster
-        ):
+    placements, rows = [], _ROWS_PER_RANK * size - 1
+    for layout, pooling, kind in cases:
+        name = f"t{len(tables)}"
+        table = Table(
+            name=name, rows=rows, dim=_WIDTH, pooling=pooling, pooling_factor=2, optimizer=kind
+        )
+        if not rules.runtime_refusal(table, layout, _model([table]), cluster):
             placements.append(deal(table, layout, len(tables), cluster))
             tables.append(table)
-    return cost_plan(Model.parse({"tables": tables, **keys}), cluster, placements)
+    return cost_plan(_model(tables), cluster, placements)
 
 
-def _compare(cases: Iterable[Case]) -> float:
+def _model(tables: list[Table]) -> Model:
+    return Model(tables=tuple(tables), batch_size=_BATCH_SIZE, pipeline="lookahead")
+
+
+def _compare(cases: Iterable[_Case]) -> float:
     return max(map(max, compare(_plan(cases), _STEPS).values()), default=0.0)
