@@ -159,7 +159,7 @@ def test_the_options_on_the_command_line(tmp_path):
         (b"x;y\n1;2\n", "its columns are 'x', 'y'"),
         (b'{"x": [1]}\n', "holds JSON"),
         (b'a\n"[1 2 ... 8 9]"\n', "cut short with"),
-        (gzip.compress(b"a\n" + b"1\n" * 99)[:-9], "damaged or cut short"),
+        (gzip.compress(b"a\n" + b"1\n" * 99, mtime=0)[:-9], "damaged or cut short"),
         (b"PK\x03\x04 no archive", "damaged or cut short"),
         (b"\x93NUMPY\x01\x00\x01", "not a NumPy array"),
         (b"ORC" + bytes(range(256)) + bytes(99), "neither text, Parquet nor"),

@@ -55,10 +55,6 @@ class Job(NamedTuple):
     notes: tuple[str, ...]
 
 
-class DedupParameterSharding(ParameterSharding):
-    """Marks a table's shards as deduplicated. To TorchRec they look like any others."""
-
-
 def to_torchrec(plan: Plan, module: Module, device_type: str) -> ShardingPlan:
     """Return `plan` as `DistributedModelParallel` takes it for `module`."""
     by_path: dict[str, EmbeddingModuleShardingPlan] = {}
@@ -104,7 +100,7 @@ def parameter_sharding(
     # Unless FBGEMM is told of the prefetch pipeline, a prefetch may evict rows that are in use.
     prefetch = pipeline == "prefetch" or None
     cache = CacheParams(load_factor=fraction, prefetch_pipeline=prefetch)
-    return (DedupParameterSharding if placement.dedup else ParameterSharding)(
+    return ParameterSharding(
         sharding_type=placement.sharding.value,
         compute_kernel=placement.kernel.value,
         ranks=list(placement.ranks),
