@@ -38,8 +38,8 @@ def two_hosts(layouts, dtype, **model_fields):
 def real_bytes(plan):
     sharded = sw.shard(Tables(plan.model), plan)
     if plan.model.tables[0].dtype.quantized:
-        lookups = [x for each in local_shards.collections(sharded).values() for x in each._lookups]
-        kernels = [kernel for lookup in lookups for kernel in lookup.kernels]
+        parts = [part for each in local_shards.collections(sharded).values() for part in each.parts]
+        kernels = [tables.kernel for part in parts for tables in part.quantized]
         stored = [k.split_embedding_weights(split_scale_shifts=False) for k in kernels]
         return sum(rows.nbytes for tables in stored for rows, _ in tables), 0
     held = [shard for table in local_shards.local_tables(sharded) for shard in table.shards]

@@ -139,8 +139,9 @@ def test_verify_runs_lookahead_under_the_pipeline_and_would_see_it_fail(saved, c
 
 
 def test_random_models_match():
-    results = random_models.check(range(6))
-    assert [result.mismatches for result in results.values()] == [[]] * 6
+    # Seed 79 runs a retained graph with two lookups of two-level tables, on uneven batches.
+    results = random_models.check([*range(6), 79])
+    assert [result.mismatches for result in results.values()] == [[]] * 7
 
 
 def test_measure_times_each_plan_and_only_on_its_own_devices():

@@ -50,8 +50,9 @@ class Updates:
         self.in_no_sync = self._looked_up_in_no_sync = False
         #: The number of the outermost backward pass that is under way.
         self._pass: int | None = None
-        #: Of the lookups since the last pass: their number, and whether any has two exchanges.
-        self._lookups, self._two_level = 0, False
+        #: Of the latest run of lookups: their number, whether any has two exchanges, and whether
+        #: a pass has followed. They outlast that pass, since a retained graph has further ones.
+        self._lookups, self._two_level, self._passed = 0, False, False
         #: How many collections this pass has held back.
         self._held_back = 0
         watch_scalers()
@@ -104,6 +105,8 @@ class Updates:
             return
         self._abandon_failed_pass()
         self._looked_up_in_no_sync = self.in_no_sync
+        if self._passed:
+            self._lookups, self._two_level, self._passed = 0, False, False
         self._lookups, self._two_level = self._lookups + 1, self._two_level or two_level
 
     def after_forward(self, output: object) -> None:
@@ -209,7 +212,7 @@ class Updates:
 
     def _finish_pass(self) -> None:
         scaled, held = scaler_of(self._pass), self.held_rules()
-        self._pass, self._lookups, self._two_level = None, 0, False
+        self._pass, self._passed = None, True
         if not all(rule.has_rate for rule in held):
             _without_rates.add(self)
         if not self.accumulating:
