@@ -67,9 +67,11 @@ def _gradient_bytes(work: Work, on_cpu: bool) -> int:
     in_fp32 = work.width * FLOAT_BYTES
     states = -(-work.state_bytes // in_fp32)
     # torch.optim makes a temporary for each state. On an accelerator it updates all tables at
-    # once, which takes two, and DDP keeps a copy of the gradient even under SGD.
+    # once, which takes two, and TorchRec's DDP keeps a copy of the gradient even under SGD.
     temporaries = states if on_cpu else 1 + (states > 0)
-    return (1 + temporaries + (work.row_bytes < in_fp32)) * in_fp32
+    # A narrower table has its gradient in its own type first, and is updated in an FP32 copy.
+    narrow = work.row_bytes + in_fp32 if work.row_bytes < in_fp32 else 0
+    return (1 + temporaries) * in_fp32 + narrow
 
 
 def batch_bytes(table: Table, ids: Amount, bags: Amount, id_bytes: int = ID_BYTES) -> Amount:

@@ -39,7 +39,7 @@ def real_bytes(plan):
     sharded = sw.shard(Tables(plan.model), plan)
     if plan.model.tables[0].dtype.quantized:
         parts = [part for each in local_shards.collections(sharded).values() for part in each.parts]
-        kernels = [tables.kernel for part in parts for tables in part.quantized]
+        kernels = [tables._kernel for part in parts for tables in part.quantized]
         stored = [k.split_embedding_weights(split_scale_shifts=False) for k in kernels]
         return sum(rows.nbytes for tables in stored for rows, _ in tables), 0
     held = [shard for table in local_shards.local_tables(sharded) for shard in table.shards]

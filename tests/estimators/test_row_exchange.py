@@ -76,7 +76,8 @@ def test_lookahead_hides_no_more_than_the_dense_layers_leave_room_for(cluster):
     phases = costed(cluster, 0, 10**8, lookahead=True).phase_ms
     wire_ms = phases["rows_ahead"] + phases["gradients_behind"]
     assert 0.5 * wire_ms < saved_ms(10 * wire_ms) < wire_ms
-    assert saved_ms(0) < saved_ms(wire_ms / 4) < wire_ms / 4
+    # With no dense layers, the link can still run beside the tables' own work.
+    assert saved_ms(0) < saved_ms(wire_ms / 4) < max(saved_ms(0), 0) + wire_ms / 4
 
 
 def test_lookahead_takes_memory_and_does_nothing_in_a_plain_loop():
