@@ -123,10 +123,7 @@ class RowExchange:
             update(*joined(held))
 
     def drop(self) -> None:
-        """Forget the held gradients. On a GPU their memory is free only once they have arrived."""
-        for rows, message in self._pushed:
-            if not rows.is_cpu:
-                message.wait()
+        """Forget the held gradients."""
         self._pushed = []
 
 

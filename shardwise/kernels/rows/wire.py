@@ -30,8 +30,7 @@ class Message:
         self._queue, self._received, self._works = queue, received, works
         #: Turns what arrived into the result.
         self.decode: Callable[[torch.Tensor], torch.Tensor] | None = None
-        if received.is_cpu:
-            queue.append(self)
+        queue.append(self)
 
     def wait(self) -> torch.Tensor:
         """Return what arrived, in the senders' order. On a GPU the stream waits, not the host."""
@@ -43,8 +42,10 @@ class Message:
         return self._received
 
     def _finish(self) -> None:
-        while self._works:
-            self._works.pop().wait()
+        for work in self._works:
+            work.wait()
+        if self._received.is_cpu:  # gloo allows one wait. On a GPU each stream needs its own.
+            self._works = []
 
 
 class Wire:
@@ -52,8 +53,8 @@ class Wire:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        # gloo cancels a message whose handle is dropped, and its peer then waits for ever. So
-        # messages stay here until they, or later ones, have been waited for.
+        # gloo cancels a message whose handle is dropped, and a GPU could reuse its memory too
+        # soon. So messages stay here until they, or later ones, have been waited for.
         self._unfinished: deque[Message] = deque()
 
     def start(

@@ -47,7 +47,8 @@ def _matrix(values, start, width):
 def _features(a):
     assert a.indices.dtype == a.offsets.dtype, "FBGEMM needs ids and offsets of one type"
     count = len(a.weights_offsets)
-    size, pooling = (len(a.offsets) - 1) // count, getattr(a, "pooling_mode", PoolingMode.NONE)
+    usual = PoolingMode.NONE if hasattr(a, "D") else PoolingMode.SUM
+    size, pooling = (len(a.offsets) - 1) // count, getattr(a, "pooling_mode", usual)
     for number in range(count):
         left, right = (0, a.D) if hasattr(a, "D") else a.D_offsets[number : number + 2].tolist()
         assert (right - left) % 4 == 0, "FBGEMM's CUDA kernels need widths in multiples of 4"
@@ -114,6 +115,18 @@ def _row_gradients(a):
         elif first.cached:
             slots = torch.empty_like(ids).scatter_(0, inverse, a.lxu_cache_locations[span].long())
         yield first, ids, gradients, slots
+
+
+def _weight_gradients(a):
+    """Return the gradient of each id's weight in its bag."""
+    wanted = a.feature_requires_grad
+    return torch.cat(
+        [
+            (_looked_up(a, each) * _output_gradients(a, each)).sum(1)
+            * (wanted[each.number] if wanted is not None and wanted.numel() else 1)
+            for each in _features(a)
+        ]
+    )
 
 
 def _state(a, name, feature, width):
@@ -215,6 +228,7 @@ _ADAM_LISTS = {
 def install():
     register(_DENSE, _dense_lookup, "AutogradCUDA")
     register(_ADAM, _adam_lookup, "AutogradCUDA")
+    stand_in("fbgemm::split_embedding_codegen_grad_indice_weights_pt2_wrapper", _weight_gradients)
     for kind, weighted in (("", "weighted"), ("", "unweighted"), ("_nobag", "unweighted")):
         prefix, suffix = f"fbgemm::split_embedding{kind}", f"{weighted}_pt2_wrapper"
         stand_in(f"{prefix}_codegen_forward_{suffix}", _forward, guard=lambda _: LOCKED_SLOTS)
