@@ -93,6 +93,8 @@ def split_unit(text: str) -> tuple[str, str]:
 
 def _scaled(value: Any, units: Mapping[str, int | Decimal], examples: str) -> Any:
     """Read a number that may end in one of `units`."""
+    if isinstance(value, str) and not re.search(r"\d", value):
+        raise ValueError(f"{shown(value)} is not a number. Write it like {examples}.")
     if not isinstance(value, str) or not (parts := split_unit(value))[1]:
         return fraction(value)
     if not (scale := units.get(parts[1]) or units.get(parts[1].lower())):

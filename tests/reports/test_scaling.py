@@ -60,7 +60,8 @@ def test_a_goal_out_of_reach_shows_the_nearest_and_exits_3(size, tmp_path):
         ("--device h100,h10", "Did you mean 'h100'"),
         ("--device h100 --memory lots", "--memory"),
         ("--device h100 --ranks-per-host many", "--ranks-per-host"),
-        ("--device h100 --step-ms nan", "step time"),
+        ("--device h100 --step-ms nan", "'nan' is not a number"),
+        ("--device h100 --step-ms 0", "'--step-ms': 0 is not a number above 0"),
     ],
 )
 def test_bad_flags(flags, message, size):
