@@ -124,6 +124,8 @@ class RowExchange:
 
     def drop(self) -> None:
         """Forget the held gradients."""
+        for _, message in self._pushed:
+            message.abandon()
         self._pushed = []
 
 

@@ -15,6 +15,7 @@ a loop departs from that order, fewer rows are hidden, and the numbers still hol
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -205,6 +206,8 @@ class Lookahead:
 
     def drop(self) -> None:
         """Forget the held gradients."""
+        for transfer in (transfer for each in self._pushed for transfer in each.sent):
+            self._rows.submit(partial(_abandon, transfer))
         self._pushed = []
 
     def drain(self) -> None:
@@ -293,6 +296,10 @@ class Lookahead:
 def _arrived(sent: list[Transfer]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Wait for gradients, and return the owner's rows with them."""
     return [(which.rows, message.wait()) for which, message in (each.wait() for each in sent)]
+
+
+def _abandon(transfer: Transfer) -> None:
+    transfer.wait()[1].abandon()
 
 
 def _filled(batch: Batch, sent: list[Transfer], rows: torch.Tensor | None = None) -> torch.Tensor:

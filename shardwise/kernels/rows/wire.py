@@ -30,7 +30,8 @@ class Message:
         self._queue, self._received, self._works = queue, received, works
         #: Turns what arrived into the result.
         self.decode: Callable[[torch.Tensor], torch.Tensor] | None = None
-        queue.append(self)
+        if received.is_cpu:
+            queue.append(self)
 
     def wait(self) -> torch.Tensor:
         """Return what arrived, in the senders' order. On a GPU the stream waits, not the host."""
@@ -41,11 +42,14 @@ class Message:
             self._received, self.decode = self.decode(self._received), None
         return self._received
 
+    def abandon(self) -> None:
+        """Give up its result. On a GPU its memory is free only once the stream has waited."""
+        if not self._received.is_cpu:
+            self._finish()
+
     def _finish(self) -> None:
-        for work in self._works:
-            work.wait()
-        if self._received.is_cpu:  # gloo allows one wait. On a GPU each stream needs its own.
-            self._works = []
+        while self._works:
+            self._works.pop().wait()
 
 
 class Wire:
@@ -53,8 +57,8 @@ class Wire:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        # gloo cancels a message whose handle is dropped, and a GPU could reuse its memory too
-        # soon. So messages stay here until they, or later ones, have been waited for.
+        # gloo cancels a message whose handle is dropped, and its peer then waits for ever. So
+        # messages stay here until they, or later ones, have been waited for.
         self._unfinished: deque[Message] = deque()
 
     def start(
