@@ -77,6 +77,7 @@ def test_estimated_peak_is_above_the_measured_one_but_not_far():
     names += ["dedup, one-hot", "dedup, sequences"]
     for name, ranks in peak_memory.measure(names, steps=6).items():
         for estimate, steps in ranks:
-            assert statistics.median(steps) <= estimate <= 1.3 * max(steps), (name, estimate, steps)
+            tensors = statistics.median(steps) - 2**19  # The interpreter's own heap grows too.
+            assert tensors <= estimate <= 1.3 * max(steps), (name, estimate, steps)
             # On a busy machine gloo's threads free a step's buffers late, in some steps.
             assert max(steps) <= 1.15 * estimate, (name, estimate, steps)

@@ -56,13 +56,13 @@ def test_clipping_a_mix_of_dtensors_and_plain_tensors_equals_torch_on_the_whole(
 def clip_beside_tables():
     pair = twins.Pair(twins.plan_of({"a": twins.copies(2), "b": twins.rows(2)}), fsdp=True)
     pair.sharded(twins.batch(0, dist.get_rank())).backward()
-    pair.twin.step(2)
-    expected = nn.utils.get_total_norm([p.grad for p in pair.twin.net.top.parameters()])
+    (sum(pair.twin.net(twins.batch(0, rank)) for rank in range(2)) / 2).backward()
+    expected = nn.utils.get_total_norm([p.grad for p in pair.twin.net.parameters()])
     assert sw.clip_grad_norm_(pair.sharded, 0.01) == pytest.approx(expected.item(), rel=1e-5)
     assert sw.clip_grad_norm_(pair.sharded, 1.0) == pytest.approx(0.01, rel=1e-3)
 
 
-def test_tables_are_left_out_of_the_norm():
+def test_the_norm_counts_tables_beside_dtensors():
     on_ranks(clip_beside_tables, 2)
 
 

@@ -135,7 +135,7 @@ def carries_on(fsdp):
     )
     parameters, lists = list(pair.sharded.module.top.parameters()), pair.sharded.module.lists
     old_bags = weakref.ref(pair.sharded.module.bags)
-    old_kernels = weakref.ref(pair.sharded.module.bags._lookups[0])
+    old_kernels = weakref.ref(pair.sharded.module.bags.store)
     for plan in (plan_of({"b": copies(2), "c": whole(1), "s": rows(2)}), first, first):
         pair.train(2)
         scheduler.step()
@@ -184,7 +184,7 @@ def against_one_that_stays(variant):
         apply(torch.optim.SGD, own, {"lr": 0.01, "momentum": 0.9})
     elif variant == "frozen":
         module.bags.embedding_bags["c"].requires_grad_(False)
-    models = [sw.shard(copy_of(module), plan_of(before), eps=twins.EPS) for _ in range(2)]
+    models = [sw.shard(copy_of(module), plan_of(before), lr=0.01, eps=twins.EPS) for _ in range(2)]
     for step in range(4):
         if step == 2:
             models[0] = sw.reshard(models[0], plan_of(after))

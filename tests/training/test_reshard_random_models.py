@@ -55,14 +55,17 @@ def random_models(seeds, folder):
     for seed in seeds:
         rng, ids = random.Random(seed), np.random.default_rng([seed, dist.get_rank()])
         model = any_model(rng)
-        sharded, unsharded = sw.shard(Tables(model), any_plan(model, rng)), Tables(model, "cpu")
+        rate = {} if model.inference else {"lr": 0.01}
+        sharded = sw.shard(Tables(model), any_plan(model, rng), **rate)
+        unsharded = Tables(model, "cpu")
         for through_disk in (False, False, True):
             if not model.inference:
                 sum(each.square().sum() for each in sharded(draw_batch(model, ids))).backward()
             weights, totals = sw.full_state_dict(sharded), row_totals(sharded)
             if through_disk:
                 sw.save_checkpoint(sharded, folder)
-                sw.load_checkpoint(sharded := sw.shard(Tables(model), any_plan(model, rng)), folder)
+                sharded = sw.shard(Tables(model), any_plan(model, rng), **rate)
+                sw.load_checkpoint(sharded, folder)
             else:
                 sharded = sw.reshard(sharded, any_plan(model, rng))
             torch.testing.assert_close(sw.full_state_dict(sharded), weights, atol=0, rtol=0)
