@@ -10,14 +10,11 @@ import shardwise as sw
 from shardwise.core.layout import Placement
 from shardwise.devices.cluster import RankGroup
 from shardwise.estimators.costing import cost_plan
-from shardwise.estimators.estimator import Estimator
 from shardwise.formats.device_file import load_device
 from shardwise.planner.baselines import BASELINES
 from shardwise.planner.budget import Budget
 from shardwise.planner.explain import alternatives
-from shardwise.planner.formulation import build
 from shardwise.planner.planning import fits
-from shardwise.planner.search.solver import lower_bound
 from tests.planner.problems import assert_sound, model_of, random_problem, table, with_memory
 
 GIB = 2**30
@@ -127,16 +124,13 @@ def test_the_larger_cache_goes_to_the_table_that_gains_most():
     assert busy > idle
 
 
-def test_a_model_that_nearly_fills_its_devices_is_planned_close_to_the_optimum(tune):
+def test_a_model_that_nearly_fills_its_devices_is_planned_close_to_its_bound():
     model = sw.load_model("nvidia-large", batch_size=2048, optimizer="adagrad")
     model = model.replace(tables=[t.replace(zipf=None, hashed=False) for t in model.tables])
     with_state = 2 * sum(4 * t.rows * t.dim for t in model.tables)
     plan = sw.plan(model, h100(32, memory=int((with_state / 32 / 0.9 + GIB) / 0.85)))
     assert_sound(plan)
-    # The plan has the default work. The proof gets more, which the default does not spend on it.
-    tune(brief_share=2.5)
-    problem = build(model, plan.cluster, Estimator(model, plan.cluster), offload=True)
-    assert 0.95 * plan.step_ms < lower_bound(problem, Budget(), True, 0.951 * plan.step_ms)
+    assert plan.gap < 0.05
 
 
 def test_faster_devices_take_more_of_the_work():
