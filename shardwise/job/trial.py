@@ -40,7 +40,7 @@ from shardwise.measure.pinning import release_freed_memory
 from shardwise.measure.timing import Instant, max_over_ranks, take_turns
 from shardwise.planner.budget import Progress
 from shardwise.reports.race import TORCHREC, Race, Side
-from shardwise.training.batches import tensors_in
+from shardwise.training.batches import tensors_in, unshared
 from shardwise.training.optim.optimizer import optimizer as model_optimizer
 from shardwise.training.optim.options import TableOptimizer, for_inference
 from shardwise.training.pipeline import TrainPipeline
@@ -225,7 +225,8 @@ class _Track:
         keys = {id(parameter): key for key, parameter in module.named_parameters()}
         names = {keys[id(table.weight)]: name for name, table in tables.items()}
         configs = {name: table.config for name, table in tables.items()}
-        stream = itertools.islice(itertools.cycle(self._batches), _WARM_UP + self._steps + _AHEAD)
+        wanted = itertools.islice(itertools.cycle(self._batches), _WARM_UP + self._steps + _AHEAD)
+        stream = iter([unshared(batch, self._device) for batch in wanted])
         if isinstance(given, Plan):
             sharded = shard(module, given, device=self._device, process_group=self._group)
             optimizer = model_optimizer(sharded, self._optimizer, lr=self._lr)
@@ -246,7 +247,7 @@ class _Track:
             theirs = rival.TorchRecPipeline(
                 sharded,
                 rival.torchrec_optimizer(sharded, by_key, dense),
-                self._batches[0],
+                unshared(self._batches[0], self._device),
                 prefetch,
             )
             step, side.note = theirs.steps_over(stream), self._how_torchrec_ran(theirs)

@@ -23,13 +23,25 @@ def wait_for_slow_ranks(group: dist.ProcessGroup) -> None:
     NCCL's watchdog ends a job whose collective has waited for 10 minutes. This waits in the
     group's key-value store, which has no watchdog and needs no new connection.
     """
-    if rank_device(group).type == "cpu":
-        return
+    if rank_device(group).type != "cpu":
+        _meet(_PATIENCE, group)
+
+
+def meet_within(patience: timedelta, group: dist.ProcessGroup) -> bool:
+    """Tell whether all ranks make this call in time. It disturbs no collective of the others."""
+    try:
+        _meet(patience, group)
+    except RuntimeError:  # Stores differ in the class of their time-out.
+        return False
+    return True
+
+
+def _meet(patience: timedelta, group: dist.ProcessGroup) -> None:
     _waits[group] = _waits.get(group, 0) + 1
     store, key = group.get_group_store(), f"shardwise/wait/{_waits[group]}"
     if store.add(key, 1) >= group.size():
         store.set(f"{key}/over", "")
-    store.wait([f"{key}/over"], _PATIENCE)
+    store.wait([f"{key}/over"], patience)
 
 
 def all_gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:

@@ -16,6 +16,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from shardwise.common.errors import InputError, some
 from shardwise.kernels.config import CollectionConfig
 from shardwise.kernels.part import Output
+from shardwise.kernels.torch_private import version_of
 from shardwise.kernels.updating import UpdateRule
 
 #: What a pooled or a sequence collection returns.
@@ -47,6 +48,19 @@ class Padding:
             parts = zip(result.values().split(result.length_per_key(), 1), outputs, strict=True)
             values = torch.cat([p.index_select(0, self.inverse[o.feature]) for p, o in parts], 1)
         return KeyedTensor(result.keys(), result.length_per_key(), values)
+
+
+class Snapshot:
+    """Recognises a batch of ids for as long as nothing in it is replaced or written to."""
+
+    def __init__(self, features: KeyedJaggedTensor) -> None:
+        tensors = features.values(), features.lengths(), features.weights_or_none()
+        self._tensors = [each for each in tensors if each is not None]  # So no id is reused.
+        self._marks = list(features.keys()), [(id(t), version_of(t)) for t in self._tensors]
+
+    def matches(self, features: object) -> bool:
+        """Tell whether `features` is that batch, as it was."""
+        return isinstance(features, KeyedJaggedTensor) and Snapshot(features)._marks == self._marks
 
 
 class BatchPreparer:

@@ -23,9 +23,9 @@ from shardwise.core.layout import Placement
 from shardwise.core.plan import Plan
 from shardwise.kernels import build, compile
 from shardwise.kernels.autograd import Tensors, ordinary_tensors, with_backward_barrier
-from shardwise.kernels.bags.awaitables import PendingResult
+from shardwise.kernels.bags.awaitables import PendingDict, PendingResult
 from shardwise.kernels.bags.stock import TorchRecModule
-from shardwise.kernels.batches import BatchPreparer, Padding, Result
+from shardwise.kernels.batches import BatchPreparer, Padding, Result, Snapshot
 from shardwise.kernels.config import CollectionConfig
 from shardwise.kernels.id_bounds import IdBounds, IdCheck, strictest_mode
 from shardwise.kernels.mesh import Mesh
@@ -33,7 +33,6 @@ from shardwise.kernels.ordering import PooledOrder, sequence_rows
 from shardwise.kernels.part import LocalPart
 from shardwise.kernels.rows.lanes import keep_for
 from shardwise.kernels.tables.store import TableStore
-from shardwise.kernels.torch_private import version_of
 from shardwise.kernels.updating import BackwardListener, UpdateRule
 
 
@@ -66,7 +65,7 @@ class StartedBatch:
         self, collection: "ShardedCollection", features: KeyedJaggedTensor, training: bool
     ):
         self.collection, self.context = collection, Context(ahead=True, training=training)
-        self._given, self._version = features, version_of(features.values())
+        self.given = Snapshot(features)
         self._counting = collection.input_dist(self.context, features)
         self._sending: Awaitable[KJTList] | None = None
         self._ids: KJTList | None = None
@@ -81,17 +80,6 @@ class StartedBatch:
         if self._ids is None:
             self._ids = self.send().wait()
         return self._ids
-
-    def is_of(self, features: KeyedJaggedTensor) -> bool:
-        """Tell whether `features` is this batch, and has not been written to since."""
-        given = self._given
-        return (
-            isinstance(features, KeyedJaggedTensor)
-            and features.values() is given.values()
-            and features.lengths() is given.lengths()
-            and features.weights_or_none() is given.weights_or_none()
-            and (features.keys(), version_of(features.values())) == (given.keys(), self._version)
-        )
 
     def cancel(self) -> None:
         """Finish the exchange of ids, and tell the parts that no lookup will follow."""
@@ -187,7 +175,8 @@ class ShardedCollection(TorchRecModule):
         if torch.compiler.is_compiling():
             return compile.traced_forward(self, features)
         with ordinary_tensors():
-            if started := next((each for each in self.offered if each.is_of(features)), None):
+            same = (each for each in self.offered if each.given.matches(features))
+            if started := next(same, None):
                 self.offered.remove(started)
                 return self.compute(started.context, started.ids())
             context = Context()
@@ -232,6 +221,7 @@ class ShardedCollection(TorchRecModule):
         self._require_in_use()
         # Only where the ids travel has the host waited for the device, and so for their check.
         self.store.check_ids(ctx.id_check, now=self._exchanges or self.mesh.device.type == "cpu")
+        self.store.require_no_missed_write()
         frozen = self.store.frozen()
         recording = torch.is_grad_enabled() and self.has_gradient(frozen)
         if recording:
@@ -259,7 +249,7 @@ class ShardedCollection(TorchRecModule):
                     )
                 return self._result(ctx, embeddings)
 
-        return PendingResult(finish)
+        return PendingResult(finish) if self._order else PendingDict(finish)
 
     def output_dist(self, ctx: Context, output: Any) -> Any:
         """Return what `compute` has, which started the exchange of outputs already."""

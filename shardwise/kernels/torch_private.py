@@ -37,6 +37,26 @@ def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def share_forward_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the forward hooks of `source`, which torch has no way to list or to copy."""
+    target._forward_pre_hooks = source._forward_pre_hooks
+    target._forward_pre_hooks_with_kwargs = source._forward_pre_hooks_with_kwargs
+    target._forward_hooks = source._forward_hooks
+    target._forward_hooks_with_kwargs = source._forward_hooks_with_kwargs
+    target._forward_hooks_always_called = source._forward_hooks_always_called
+
+
+def has_hooks(table: nn.Module) -> bool:
+    """Tell whether a table or its weight has a hook. torch has no way to list them."""
+    on_weights = any(each._backward_hooks for each in table.parameters())
+    return bool(on_weights or table._forward_hooks or table._forward_pre_hooks)
+
+
+def batches_yielded(iterator: object) -> int:
+    """Return a DataLoader's count of batches, or 0. Only that shows that it has started over."""
+    return getattr(iterator, "_num_yielded", 0)
+
+
 def move_own_tensors(module: nn.Module, device: torch.device) -> None:
     """Move a module's tensors to `device`. `to` would move its children's too."""
     module._apply(lambda tensor: tensor.to(device), recurse=False)

@@ -19,7 +19,7 @@ from shardwise.formats.collections import Collection, find_collections
 from shardwise.formats.modules import tables_of
 from shardwise.measure.timing import stopwatch
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, samples_in
-from shardwise.training.batches import arguments_of, moved, tensors_in
+from shardwise.training.batches import arguments_of, moved, tensors_in, unshared
 from shardwise.training.dense import materialize
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 7
@@ -176,7 +176,8 @@ class DenseLayers:
             InputError: The module cannot run on the batch.
         """
         try:
-            self._args, self._kwargs = arguments_of(self.module, moved(batch, self._device))
+            own = moved(unshared(batch, self._device), self._device)
+            self._args, self._kwargs = arguments_of(self.module, own)
             with torch.set_grad_enabled(self._train):
                 self._forward()  # It also makes the stand-ins' outputs, and any lazy parameters.
             return [lookup for stand_in in self._stand_ins for lookup in self._lookups(stand_in)]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar, cast
 
@@ -51,7 +52,9 @@ def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Bat
             return batch.to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, Mapping):
-        return cast(Batch, {key: moved(each, device, non_blocking) for key, each in batch.items()})
+        own = copy.copy(batch) if isinstance(batch, dict | UserDict) else {}  # Of its own class.
+        own.update({key: moved(each, device, non_blocking) for key, each in batch.items()})
+        return cast(Batch, own)
     if isinstance(batch, list | tuple):
         items = [moved(each, device, non_blocking) for each in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
@@ -62,6 +65,12 @@ def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Bat
                 batch, field.name, moved(getattr(batch, field.name), device, non_blocking)
             )
     return batch
+
+
+def unshared(batch: Batch, device: torch.device) -> Batch:
+    """Return a batch that a module on `device` may write to. One that has to move is not copied."""
+    there = any(each.device == device for each in tensors_in(batch))
+    return copy.deepcopy(batch) if there else batch
 
 
 def leaves_of(value: object) -> Iterator[object]:

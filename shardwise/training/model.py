@@ -1,7 +1,7 @@
 """The sharded model: the user's module around sharded collections, with what updates them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -24,7 +24,7 @@ from shardwise.kernels.local_shards import plain_key, unwrap
 from shardwise.kernels.mesh import Mesh
 from shardwise.kernels.tables.initial_weights import NoDraws, shared_seed
 from shardwise.kernels.tables.module import Move, require_no_move
-from shardwise.kernels.torch_private import own_children
+from shardwise.kernels.torch_private import own_children, share_forward_hooks
 from shardwise.training import plan_checks
 from shardwise.training.dense import dense_modules, materialize
 from shardwise.training.module_configs import Configs, tables_path
@@ -81,6 +81,8 @@ class ShardedModel(DistributedModelParallel):
             lambda: {p: c.store for p, c in collections.items()}
         )
         self.fused_optimizer = CombinedOptimizer([self.tables_optimizer])
+        #: Takes back what the latest `TrainPipeline` has sent ahead.
+        self.drain_pipeline: Callable[[], None] = lambda: None
         self._has_wrapper = data_parallel_wrapper is not None
         self._compiled = torch.compile(ShardedModel.forward, fullgraph=True) if compile else None
         #: Whether the ranks keep equal buffers, and whether training may have parted them.
@@ -233,14 +235,14 @@ def sharded_model(sharded: nn.Module) -> ShardedModel:
 
 
 def _replace(root: nn.Module, by_path: Mapping[str, nn.Module]) -> nn.Module:
-    """Return `root` with these submodules, under every name that the old ones had."""
+    """Return `root` with these submodules, which take over the old ones' names and hooks."""
+    new = {}
+    for path, module in root.named_modules():
+        if (key := plain_key(path)) in by_path:
+            new[id(module)] = by_path[key]
+            share_forward_hooks(module, by_path[key])
     if "" in by_path:
         return by_path[""]
-    new = {
-        id(module): by_path[key]
-        for path, module in root.named_modules()
-        if (key := plain_key(path)) in by_path
-    }
     for parent in list(root.modules()):
         for name, child in own_children(parent).items():
             own_children(parent)[name] = new.get(id(child), child)

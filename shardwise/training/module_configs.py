@@ -18,6 +18,7 @@ from shardwise.formats.modules import ModuleTable, match_tables
 from shardwise.formats.optimizer_marks import in_backward_optimizers
 from shardwise.kernels.config import CollectionConfig, TableConfig
 from shardwise.kernels.feature_processed import PROCESSORS
+from shardwise.kernels.torch_private import has_hooks
 from shardwise.training.optim.options import TableOptimizer, for_inference, kind_of, table_optimizer
 from shardwise.training.sharders import SharderSettings
 
@@ -189,8 +190,25 @@ def _require_plain(collection: Collection) -> None:
                 f"{type(each).__name__} has a forward of its own, which sharding would drop. "
                 "Hold the collection in a module, in place of subclassing it."
             )
+    for table in module.modules():
+        if isinstance(table, nn.Embedding | nn.EmbeddingBag):
+            _require_plain_table(table, collection.path)
     if collection.quantized and module.output_dtype() is not torch.float32:
         raise InputError(
             f"the quantized collection puts out {module.output_dtype()}, but sharded ones put out "
             "FP32. Quantize it with output_dtype=torch.float32, and convert its output."
+        )
+
+
+def _require_plain_table(table: nn.Embedding | nn.EmbeddingBag, path: str) -> None:
+    found = {
+        "padding_idx": table.padding_idx is not None,
+        "max_norm": table.max_norm is not None,
+        "scale_grad_by_freq": table.scale_grad_by_freq,
+        "a hook": has_hooks(table),
+    }
+    if what := next(filter(found.get, found), None):
+        raise InputError(
+            f"a table of {path or 'the collection'} has {what}, which its kernel would ignore. "
+            "Remove that, or keep the table as a dense layer, outside the collection."
         )

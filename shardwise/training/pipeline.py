@@ -5,9 +5,12 @@ Tables with `lookahead` then also move most of their rows beside the dense layer
 """
 
 import contextlib
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,20 +19,21 @@ from torch import nn
 from torchrec import KeyedJaggedTensor
 
 from shardwise.common.errors import InputError, warn
-from shardwise.kernels.agreement import all_gather_objects
+from shardwise.kernels.agreement import meet_within
 from shardwise.kernels.autograd import ordinary_tensors
 from shardwise.kernels.collection import StartedBatch
 from shardwise.kernels.mesh import Mesh
 from shardwise.kernels.rows.lanes import keep_for
-from shardwise.kernels.torch_private import version_of
+from shardwise.kernels.torch_private import batches_yielded
 from shardwise.training.batches import arguments_of, moved
 from shardwise.training.model import sharded_model
 from shardwise.training.optim.clip import clip_grad_norm_
+from shardwise.training.routes import Routes, features_in, learning, watching
 
-#: The keys and attributes that lead from a batch to its ids.
-_Route = tuple[object, ...]
-#: How many batches are read ahead of the one that runs, and for how many iterators they are kept.
-_AHEAD, _ITERATORS = 2, 4
+#: How many batches are read ahead of the one that runs.
+_AHEAD = 2
+#: Assumed: ranks that have begun a forward pass reach the same lookup within this time.
+_PATIENCE = timedelta(seconds=20)
 _END = object()
 
 
@@ -53,6 +57,24 @@ class _Queued:
     def cancel(self) -> None:
         while self.started:
             self.started.pop(min(self.started)).cancel()
+
+
+@dataclass(eq=False)
+class _Queue:
+    """The batches that have been read from one iterator, and have not run."""
+
+    source: Iterator[Any]
+    batches: deque[_Queued] = field(default_factory=deque)
+    #: What a DataLoader's iterator had yielded at the latest read.
+    yielded: int = 0
+
+    def is_obsolete(self) -> bool:
+        """Tell whether the program has let go of the iterator, or has started it over.
+
+        Many iterators allow no weak reference. A DataLoader with persistent workers has only one.
+        """
+        only_here = sys.getrefcount(self.source) <= 2
+        return only_here or batches_yielded(self.source) < self.yielded
 
 
 class TrainPipeline:
@@ -105,10 +127,12 @@ class TrainPipeline:
         #: How many backward passes the present step has had.
         self._passes = 0
         self._stream = None if self._mesh.device.type == "cpu" else torch.Stream(self._mesh.device)
-        #: The batches that have been read from each iterator. The latest iterator comes last.
-        self._queues: list[tuple[Iterator[Any], deque[_Queued]]] = []
-        #: For training and for evaluation: the collections that a step calls, and with which ids.
-        self._calls: dict[bool, list[tuple[str, _Route]]] = {}
+        #: One for each iterator. The latest comes last.
+        self._queues: list[_Queue] = []
+        #: By whether the step trains.
+        self._routes: dict[bool, Routes] = {}
+        #: False once this rank's collectives can no longer be those of the others.
+        self._in_step = True
 
     def progress(self, batches: Iterator[Any]) -> Any:
         """Run the next batch, and return the model's output, or its loss if it has no other.
@@ -118,9 +142,9 @@ class TrainPipeline:
             InputError: `batches` is no iterator, or the model returns no loss.
         """
         training = self._model.module.training
-        queue = self._queue_of(batches)
+        queue = self._queue_of(batches).batches
         with self._beside():
-            self._fill(queue, batches)
+            self._fill(self._queues[-1])
             if not queue[0].is_on_all_ranks():
                 self._end(queue)
             current = queue.popleft()
@@ -140,19 +164,19 @@ class TrainPipeline:
         if not training:
             with torch.no_grad():
                 result = self._forward(current, queue[0], training)
-            return result[1] if isinstance(result, tuple) and len(result) == 2 else result
+            return _output(result)
         if self._optimizer is None:
             raise InputError("the pipeline has no optimizer. Give it one, or call eval() first.")
         if not self._passes:
             self._optimizer.zero_grad()
         last = self._passes + 1 >= self._accumulate and not self._model.updates.in_no_sync
         with contextlib.nullcontext() if last else self._model.no_sync():
-            loss, output = _loss_and_output(self._forward(current, queue[0], training))
+            loss = _loss(result := self._forward(current, queue[0], training))
             (self._scaler.scale(loss) if self._scaler else loss).backward()
         self._passes += 1
         if last:
             self._step()
-        return output
+        return result.detach() if isinstance(result, torch.Tensor) else _output(result)
 
     def drain(self) -> None:
         """Take back what has been sent ahead, and keep the batches. Call it on every rank.
@@ -160,33 +184,36 @@ class TrainPipeline:
         Only a program that writes to the tables' parameters between two steps needs it.
         """
         with self._beside():
-            for _, queue in self._queues:
-                for each in queue:
+            for queue in self._queues:
+                for each in queue.batches:
                     each.cancel()
 
     def _beside(self) -> contextlib.AbstractContextManager[object]:
         return self._stream or contextlib.nullcontext()
 
-    def _queue_of(self, batches: Iterator[Any]) -> deque[_Queued]:
-        if not self._queues or self._queues[-1][0] is not batches:
-            if not isinstance(batches, Iterator):
-                raise InputError(
-                    f"progress() takes an iterator, not a {type(batches).__name__}. Call iter() on "
-                    "it once, and pass the result in every step."
-                )
-            self.drain()
-            known = (each for each in self._queues if each[0] is batches)
-            entry = next(known, (batches, deque[_Queued]()))
-            others = [each for each in self._queues if each is not entry]
-            self._queues = [*others[1 - _ITERATORS :], entry]
-        return self._queues[-1][1]
+    def _queue_of(self, batches: Iterator[Any]) -> _Queue:
+        """Return the queue of `batches`, and take back what was sent ahead for any other."""
+        if not isinstance(batches, Iterator):
+            raise InputError(
+                f"progress() takes an iterator, not a {type(batches).__name__}. Call iter() on "
+                "it once, and pass the result in every step."
+            )
+        known = (each for each in self._queues if each.source is batches and not each.is_obsolete())
+        queue = next(known, None) or _Queue(batches)
+        if self._queues[-1:] != [queue] or self._model.drain_pipeline != self.drain:
+            self._model.drain_pipeline()
+            self._model.drain_pipeline = self.drain
+            others = (each for each in self._queues if each is not queue)
+            self._queues = [*(each for each in others if not each.is_obsolete()), queue]
+        return queue
 
-    def _fill(self, queue: deque[_Queued], batches: Iterator[Any]) -> None:
+    def _fill(self, queue: _Queue) -> None:
         """Read ahead, and start telling the other ranks whether there was a batch."""
-        device = self._mesh.device
-        while len(queue) <= _AHEAD:
-            ended = bool(queue) and queue[-1].batch is _END
-            batch = _END if ended else next(batches, _END)
+        device, batches = self._mesh.device, queue.batches
+        while len(batches) <= _AHEAD:
+            ended = bool(batches) and batches[-1].batch is _END
+            batch = _END if ended else next(queue.source, _END)
+            queue.yielded = batches_yielded(queue.source)
             with ordinary_tensors():
                 missing = torch.full((1,), int(batch is _END), device=device)
                 counted = dist.all_reduce(missing, group=self._mesh.group, async_op=True)
@@ -196,7 +223,7 @@ class TrainPipeline:
                         missing.to("cpu", non_blocking=True),
                         self._stream.record_event(),
                     )
-                queue.append(_Queued(moved(batch, device, True), missing, counted))
+                batches.append(_Queued(moved(batch, device, True), missing, counted))
 
     def _end(self, queue: deque[_Queued]) -> None:
         self._queues.pop()
@@ -212,20 +239,18 @@ class TrainPipeline:
     def _start(self, queued: _Queued, training: bool) -> None:
         """Start sending the batch's ids, to each collection that does not have them yet."""
         collections = self._model.collections
-        calls = self._calls.get(training, ())
+        calls = self._routes.get(training, Routes()).calls
         wanted = {number: collections[path] for number, (path, _) in enumerate(calls)}
         if any(
             wanted.get(n) is not each.collection or each.context.training != training
             for n, each in queued.started.items()
         ):
             queued.cancel()
-        found = _features_in(queued.batch) if len(queued.started) < len(calls) else {}
+        found = features_in(queued.batch) if len(queued.started) < len(calls) else {}
         for number, (_, route) in enumerate(calls):
             if number not in queued.started and route in found:
-                with (
-                    contextlib.suppress(InputError),
-                    ordinary_tensors(),
-                ):  # Its own step will raise.
+                # A faulty batch raises in its own step.
+                with contextlib.suppress(InputError), ordinary_tensors():
                     queued.started[number] = StartedBatch(wanted[number], found[route], training)
 
     def _forward(self, current: _Queued, following: _Queued, training: bool) -> Any:
@@ -233,55 +258,36 @@ class TrainPipeline:
             started.collection.offered.append(started)
         args, kwargs = arguments_of(self._model.module, current.batch)
         try:
-            with (
-                contextlib.nullcontext()
-                if training in self._calls
-                else self._learning(current.batch, training)
-            ):
-                return self._callable(*args, **kwargs)
+            if known := self._routes.get(training):
+                with watching(self._model, partial(self._note_other_ids, known.others.copy())):
+                    return self._callable(*args, **kwargs)
+            with learning(self._model, current.batch) as routes:
+                result = self._callable(*args, **kwargs)
+            self._routes[training] = routes
+            return result
         finally:
             for collection in self._model.collections.values():
                 while collection.offered:
                     collection.offered.pop(0).cancel()
             with self._beside(), ordinary_tensors():
-                for started in following.started.values():
+                for started in following.started.values() if self._in_step else ():
                     started.send()
 
-    @contextlib.contextmanager
-    def _learning(self, batch: object, training: bool) -> Iterator[None]:
-        """Note which collections a forward pass hands the batch's own ids to, on every rank."""
-        found, calls, others = _features_in(batch), list[tuple[str, _Route]](), set[str]()
-        versions = {route: version_of(each.values()) for route, each in found.items()}
-
-        def observe(path: str, features: KeyedJaggedTensor) -> None:
-            routes = (
-                r
-                for r, each in found.items()
-                if each.values() is features.values() and each.keys() == features.keys()
+    def _note_other_ids(self, expected: Counter[str], path: str, _: KeyedJaggedTensor) -> None:
+        """Let a collection take other ids than were sent ahead, if it does so on every rank."""
+        expected[path] -= 1
+        if expected[path] >= 0 or not self._model.collections[path].offered:
+            return
+        for each in self._queues[-1].batches:
+            each.is_on_all_ranks()  # Then no rank is still busy between two steps.
+        self._in_step = meet_within(_PATIENCE, self._mesh.group)
+        if not self._in_step:
+            raise InputError(
+                f"forward has changed the ids of {path or 'the collection'} on this rank and not "
+                "on all, after the pipeline had sent them ahead. No weight has changed. Change "
+                "them in the data loader, or make new ids in every step."
             )
-            route = next(routes, None) if isinstance(features, KeyedJaggedTensor) else None
-            if route is not None and version_of(features.values()) == versions[route]:
-                calls.append((path, route))
-            else:
-                others.add(path)
-
-        collections = self._model.collections
-        for path, collection in collections.items():
-            collection.batch_observers.append(lambda features, path=path: observe(path, features))  # type: ignore[misc]
-        try:
-            yield
-        finally:
-            for collection in collections.values():
-                collection.batch_observers.pop()
-        agreed = all(each == calls for each in all_gather_objects(calls, self._mesh.group))
-        self._calls[training] = calls if agreed else []
-        for path in others if agreed else collections:
-            if any(each.lookahead for each in collections[path].placements.values()):
-                warn(
-                    f"The model makes the ids of {path or 'its collection'} inside its forward "
-                    "pass, so they cannot travel a step ahead, and lookahead hides nothing there. "
-                    "Put the KeyedJaggedTensor that the collection takes into the batch."
-                )
+        self._routes.clear()
 
     def _step(self) -> None:
         assert self._optimizer is not None
@@ -297,31 +303,18 @@ class TrainPipeline:
             self._optimizer.step()
 
 
-def _loss_and_output(result: object) -> tuple[torch.Tensor, object]:
-    loss, output = (
-        result[:2] if isinstance(result, tuple | list) and len(result) > 1 else (result, None)
-    )
+def _loss(result: object) -> torch.Tensor:
+    loss = result[0] if isinstance(result, tuple | list) and len(result) > 1 else result
     if not isinstance(loss, torch.Tensor):
         raise InputError(
             f"the model returned a {type(loss).__name__} in the place of its loss. Have it return "
             "(loss, output)."
         )
-    return loss.sum() if loss.dim() else loss, loss.detach() if loss is result else output
+    return loss.sum() if loss.dim() else loss
 
 
-def _features_in(batch: object, route: _Route = ()) -> dict[_Route, KeyedJaggedTensor]:
-    """Return the `KeyedJaggedTensor`s in a batch, by the keys and attributes that lead to them."""
-    if isinstance(batch, KeyedJaggedTensor):
-        return {route: batch}
-    if isinstance(batch, torch.Tensor | str | bytes) or len(route) > 3:
-        return {}
-    if isinstance(batch, Sequence):
-        items: Any = enumerate(batch[:64] if isinstance(batch, list | tuple) else ())
-    else:
-        items = (batch if isinstance(batch, Mapping) else _attributes(batch)).items()
-    return {r: each for key, item in items for r, each in _features_in(item, (*route, key)).items()}
-
-
-def _attributes(batch: object) -> Mapping[str, object]:
-    names = getattr(batch, "__dict__", None) or getattr(batch, "__slots__", ())
-    return {name: getattr(batch, name, None) for name in names}
+def _output(result: object) -> object:
+    """Return what follows the loss in a model's result, or the result if it is one thing."""
+    if not isinstance(result, tuple | list) or len(result) < 2:
+        return result
+    return result[1] if len(result) == 2 else result[1:]

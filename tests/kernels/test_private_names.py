@@ -31,6 +31,7 @@ UPSTREAM = [
         for part in ("_shard", "optim", "tensor")
         for path in (TORCH / "distributed" / part).rglob("*.py")
     ),
+    TORCH / "utils/data/dataloader.py",
     *(
         TORCH / name
         for name in ("__init__.py", "_tensor.py", "_dynamo/eval_frame.py", "lib/libtorch_python.so")

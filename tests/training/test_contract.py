@@ -235,6 +235,53 @@ def check_a_loss_may_read_only_replicated_weights():
         torch.ones(towers.DIM) @ sharded.module.bags.embedding_bags["w"].weight.T
 
 
+def check_a_collections_forward_hooks_outlast_sharding_and_resharding():
+    def tripled(_, __, pooled):
+        return torchrec.KeyedTensor(pooled.keys(), pooled.length_per_key(), 3 * pooled.values())
+
+    module, whole = Tower(), Tower()
+    handles = [each.bags.register_forward_hook(tripled) for each in (module, whole)]
+    sharded = sw.shard(module, plan_of_module(whole, MIXED), lr=0.1)
+    torch.testing.assert_close(sharded(batch(0)), whole(batch(0)))
+    sw.reshard(sharded, plan_of_module(whole, OTHER))
+    torch.testing.assert_close(sharded(batch(0)), whole(batch(0)))
+    for handle in handles:
+        handle.remove()
+    torch.testing.assert_close(sharded(batch(0)), whole(batch(0)))
+
+
+def check_what_a_kernel_would_ignore_in_a_table_is_refused():
+    changes = {
+        "padding_idx": lambda table: setattr(table, "padding_idx", 0),
+        "max_norm": lambda table: setattr(table, "max_norm", 0.1),
+        "a hook": lambda table: table.weight.register_hook(torch.zeros_like),
+    }
+    for name, change in changes.items():
+        module = Tower()
+        change(module.bags.embedding_bags["w"])
+        with pytest.raises(sw.InputError, match=f"has {name}, which its kernel would ignore"):
+            sw.shard(module, plan_of_module(module))
+    for layouts in (MIXED, OTHER):
+        with pytest.raises(sw.InputError, match="would never run"):
+            changes["a hook"](Pair(layouts=layouts).sharded.module.bags.embedding_bags["w"])
+
+
+def check_a_sequence_collections_output_acts_as_a_dict():
+    module = torchrec.EmbeddingCollection(
+        [torchrec.EmbeddingConfig(9, 4, "t", feature_names=["f"])]
+    )
+    ids = torchrec.KeyedJaggedTensor(["f"], torch.tensor([1]), lengths=torch.tensor([1]))
+    output = sw.shard(module, plan_of_module(module, [("row_wise", [0, 1])]))(ids)
+    assert (list(output), len(output), "f" in output, "g" in output) == (["f"], 1, True, False)
+
+
+def check_options_that_reach_only_the_dense_layers_are_named():
+    module = Tower()
+    sharded = sw.shard(module, plan_of_module(module, optimizer="adagrad"))
+    with pytest.warns(sw.ShardwiseWarning, match="only its lr, and not eps"):
+        sw.optimizer(sharded, torch.optim.Adagrad, lr=0.1, eps=0.01)
+
+
 def check_buffers_are_the_first_ranks():
     module = Tower()
     module.register_buffer("random", torch.full((3,), float(dist.get_rank())))

@@ -2,6 +2,10 @@
 
 import copy
 import dataclasses
+import functools
+import warnings
+import weakref
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -13,6 +17,7 @@ from torchrec.optim import RowWiseAdagrad
 
 import shardwise as sw
 from shardwise.kernels.rows import stages
+from shardwise.training import pipeline
 from tests.kernels.plans import plan_for
 from tests.kernels.towers import assert_same_weights, dense_parameters, table_parameters
 from tests.ranks import on_ranks
@@ -337,6 +342,114 @@ def check_ids_that_the_model_makes_itself_are_not_sent_ahead():
     for step in range(1, 4):
         job.run(batches, step)
     job.check()
+
+
+def editing(job, edit):
+    for module in (job.sharded.module, job.whole):
+        module.register_forward_pre_hook(lambda _, args: edit(args[0]))
+
+
+def check_lengths_that_the_model_writes_to_are_not_sent_ahead():
+    def edit(given):
+        bags = given["ids"].lengths().view(len(KEYS), -1)
+        bags.copy_(bags.flip(1))
+
+    job = Job("")
+    editing(job, edit)
+    batches = job.batches(range(4))
+    for step in range(4):
+        job.run(batches, step)
+    job.check()
+
+
+def check_all_ranks_may_begin_to_change_their_ids():
+    def edit(given):
+        if step >= 2:
+            given["ids"].values().remainder_(7)
+
+    job = Job()
+    editing(job, edit)
+    batches = job.batches(range(6))
+    with warnings.catch_warnings(action="ignore"):
+        for step in range(6):
+            job.run(batches, step)
+    job.check()
+
+
+def one_rank_changes_its_ids():
+    pipeline._PATIENCE = timedelta(seconds=1)
+    job = Job()
+    batches = job.batches(range(4))
+    job.run(batches, 0)
+    if dist.get_rank():
+        editing(job, lambda given: given.update(batch(9, 1)))
+    job.pipeline.progress(batches)
+
+
+def test_a_rank_that_alone_changes_its_ids_raises_and_does_not_hang():
+    with pytest.raises(sw.InputError, match="on this rank and not on all"):
+        on_ranks(one_rank_changes_its_ids, 2, timeout_s=60)
+
+
+def check_no_batch_is_lost_among_many_iterators():
+    job = Job()
+    sources = [iter(list(job.batches(range(first, first + 3)))) for first in range(0, 60, 10)]
+    for turn in range(3):
+        for number, source in enumerate(sources):
+            job.run(source, 10 * number + turn)
+    job.check()
+    dropped = job.batches(range(9))
+    job.run(dropped, 0)
+    dropped = weakref.ref(dropped)
+    job.run(job.batches([1]), 1)
+    assert dropped() is None
+
+
+def check_a_loader_with_persistent_workers_starts_over():
+    job = Job()
+    loader = torch.utils.data.DataLoader(
+        range(4),
+        batch_size=None,
+        collate_fn=functools.partial(batch, rank=dist.get_rank()),
+        num_workers=1,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+    for steps in (4, 4, 1, 3):
+        batches = iter(loader)
+        for step in range(steps):
+            job.run(batches, step)
+    job.check()
+
+
+def check_a_new_pipeline_takes_over_from_an_abandoned_one():
+    job = Job()
+    for first in (0, 10):
+        job.pipeline = sw.TrainPipeline(job.sharded, job.optimizer)
+        batches = job.batches(range(first, first + 9))
+        for step in range(first, first + 3):
+            job.run(batches, step)
+    job.pipeline.drain()
+    job.check()
+    weight = job.sharded.module.bags.embedding_bags["w"].weight
+    with torch.no_grad():
+        weight.mul_(2)
+    for _ in range(2):
+        job.pipeline.progress(batches)
+    weight.data.mul_(2)
+    with pytest.raises(sw.InputError, match="drain"):
+        job.pipeline.progress(batches)
+
+
+def check_a_batch_keeps_its_class_and_a_result_all_its_outputs():
+    class Fields(dict):
+        pass
+
+    job = Job("")
+    job.sharded.register_forward_hook(lambda _, args, result: (result[0], type(args[0]), "more"))
+    for training in (True, False):
+        job.sharded.train(training)
+        assert job.pipeline.progress(map(Fields, job.batches([0]))) == (Fields, "more")
 
 
 def check_wrong_arguments_are_named():

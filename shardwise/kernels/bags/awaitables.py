@@ -1,6 +1,6 @@
 """TorchRec's awaitables, made from a function. A subclass has to define a private method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from torchrec.distributed.types import Awaitable, LazyAwaitable
@@ -30,3 +30,13 @@ class PendingResult(LazyAwaitable[T], Generic[T]):
         if self._finish:  # A forward hook may have waited already.
             self._finished, self._finish = self._finish(), None
         return self._finished
+
+
+class PendingDict(PendingResult[T]):
+    """One that is a dict. Python looks for these methods on the class, and not by `__getattr__`."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())

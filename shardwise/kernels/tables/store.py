@@ -23,7 +23,7 @@ from shardwise.kernels.tables.local import LocalTable, part_for
 from shardwise.kernels.tables.module import QuantizedTable, ShardedTable
 from shardwise.kernels.tables.replicated import ReplicatedTables
 from shardwise.kernels.tables.weight import GuardedParameter, ShardedWeight
-from shardwise.kernels.torch_private import as_plain_tensors
+from shardwise.kernels.torch_private import as_plain_tensors, version_of
 from shardwise.kernels.updating import BackwardListener, UpdateRule
 
 
@@ -50,6 +50,7 @@ class TableStore:
         self.held_rules: set[UpdateRule] = set()
         self._rules = {table.optimizer for table in config.tables.values()}
         self._unchecked: IdCheck | None = None
+        self._lent: list[tuple[torch.Tensor, int]] = []
         #: Whether a cache locks the rows of a lookup until their update.
         self._locks_rows = any(
             setting.prefetching
@@ -184,17 +185,32 @@ class TableStore:
 
     def before_access(self, writing: bool) -> None:
         """Bring the kernels' memory up to date, before one rank reads or writes it on its own."""
-        if writing and any(part.has_fetched_ahead() for part in self._parts):
-            raise InputError(
-                "other ranks already hold this table's rows for the next batch, and would miss the "
-                "change. Call the pipeline's drain() on every rank first."
-            )
+        if writing:
+            self._require_nothing_fetched()
         for part in self._parts:
             part.drain()
         for kernel in self._kernels:
             kernel.flush()
             if writing:
                 kernel.forget()
+
+    def lend(self, alias: torch.Tensor) -> None:
+        """Note a plain tensor over a table's memory, through which the program may write."""
+        if any(part.has_fetched_ahead() for part in self._parts):
+            self._lent.append((alias, version_of(alias)))
+
+    def require_no_missed_write(self) -> None:
+        """Raise `InputError` if a lent tensor was written to after its rows had been fetched."""
+        lent, self._lent = self._lent, []
+        if any(version_of(alias) != version for alias, version in lent):
+            self._require_nothing_fetched()
+
+    def _require_nothing_fetched(self) -> None:
+        if any(part.has_fetched_ahead() for part in self._parts):
+            raise InputError(
+                "other ranks already hold a table's rows for the next batch, and would miss a "
+                "write to its weight. Call the pipeline's drain() on every rank first."
+            )
 
     def before_state_dict(self, name: str, loading: bool) -> None:
         """Make ready for a state dict, once for all tables. All ranks load, but one may save."""

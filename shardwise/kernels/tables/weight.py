@@ -7,7 +7,7 @@ right, or refuse it.
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -45,6 +45,9 @@ class WeightOwner(GradientOwner, Protocol):
 
     def before_access(self, writing: bool) -> None:
         """Bring the kernels' memory up to date, or raise if it must not be written to now."""
+
+    def lend(self, alias: torch.Tensor) -> None:
+        """Note a plain tensor over a table's memory, through which the program may write."""
 
 
 def replaced_weight_error() -> InputError:
@@ -89,6 +92,13 @@ class GuardedParameter(nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         raise replaced_weight_error()
 
+    def register_hook(self, hook: object) -> NoReturn:
+        """Refuse a hook on the gradient, which never passes through this parameter."""
+        raise InputError(
+            f"table {self.table_name!r} keeps its gradient in its kernel, so a hook on its weight "
+            "would never run. Hook the collection's output, or only dense parameters."
+        )
+
     def take_grad(self, keep: bool = False) -> torch.Tensor | None:
         """Return the gradient as torch stores it, and unless `keep` clear it."""
         with as_plain_tensors():
@@ -130,7 +140,10 @@ class ShardedWeight(GuardedParameter):
             looks = name in ("data", "detach") or not torch.is_grad_enabled()
             if looks and name not in _WHOLE_TABLE and not weight.owner.in_forward():
                 weight.owner.before_access(writing=False)
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                if name in ("data", "detach"):
+                    weight.owner.lend(result)
+                return result
             try:  # It may fail on some ranks only, as their shards differ in shape.
                 result = func(*args, **kwargs)
                 if not any(isinstance(each, torch.Tensor) for each in tree_leaves(result)):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torchrec.optim.keyed import CombinedOptimizer
 
-from shardwise.common.errors import InputError, some
+from shardwise.common.errors import InputError, some, warn
 from shardwise.kernels.local_shards import in_backward_optimizer, plain_key
 from shardwise.training.model import ShardedModel, sharded_model
 
@@ -83,6 +83,11 @@ class ModelOptimizer(CombinedOptimizer):
         for rule in self._rules:
             if rule.initial_lr is None and "lr" in options:
                 rule.give_rate(float(options["lr"]))
+                if missed := rule.differences(optimizer_class, options):
+                    warn(
+                        f"optimizer() gives the tables only its lr, and not {some(missed)}. To "
+                        "have them train as the dense layers do, give that to shard() too."
+                    )
             for name in defaults.keys() & {"betas", "momentum"}:
                 rule.show_option(name, defaults[name])
         for rule in self._rules[:1]:

@@ -125,6 +125,13 @@ class TableOptimizer:
         group, own = self.param_group, self._own_options
         return {name: group[name] for name in _SCHEDULED if name in group and own.get(name)}
 
+    def differences(self, optimizer_class: object, options: Mapping[str, Any]) -> list[str]:
+        """Return those of `options` that these tables would honour, and have otherwise."""
+        if optimizer_class is not OPTIMIZER_CLASSES.get(self.kind):
+            return []
+        names = sorted(options.keys() & self._own_options.keys() & _SHARED - {"lr"})
+        return [name for name in names if options[name] != self._own_options[name]]
+
     def show_option(self, name: str, otherwise: object) -> None:
         """Put an option in `param_group`, for a scheduler that expects it in every group."""
         self.param_group.setdefault(name, self._own_options.get(name) or otherwise)
