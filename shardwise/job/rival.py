@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import KeyedJaggedTensor
+from torch.utils.hooks import RemovableHandle
+from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -17,7 +19,14 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
-from torchrec.distributed.types import ShardedModule, ShardingEnv, ShardingPlan
+from torchrec.distributed.types import (
+    LazyAwaitable,
+    LazyNoWait,
+    ShardedModule,
+    ShardingEnv,
+    ShardingPlan,
+)
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.streamable import Pipelineable
 
@@ -29,6 +38,7 @@ from shardwise.core.model import Model
 from shardwise.core.plan import Plan
 from shardwise.core.table import Table
 from shardwise.devices.cluster import Cluster
+from shardwise.formats.collections import find_collections
 from shardwise.formats.modules import match_tables
 from shardwise.formats.optimizer_marks import declare_fused_params, in_backward_optimizers
 from shardwise.kernels import local_shards
@@ -157,6 +167,44 @@ def torchrec_optimizer(
         if id(parameter) not in in_tables and not in_backward_optimizers(parameter)
     }
     return CombinedOptimizer([*parts, *([KeyedOptimizerWrapper(rest, dense)] if rest else [])])
+
+
+class ColumnOrder:
+    """Gives TorchRec's pooled outputs the unsharded order for some steps. Its own follows its plan.
+
+    A model that reads `values()` otherwise computes another function from the same weights.
+    """
+
+    def __init__(self, unsharded: nn.Module) -> None:
+        self._keys = {
+            each.path: [k for keys in get_embedding_names_by_table([*each.configs]) for k in keys]
+            for each in find_collections(unsharded)
+            if each.pooled
+        }
+        self._hooks: list[RemovableHandle] = []
+        #: Whether any output had another order.
+        self.differed = False
+
+    def impose(self, sharded: DistributedModelParallel) -> None:
+        """Reorder the outputs of `sharded` from now on."""
+        for path, keys in self._keys.items():
+            collection = sharded.module.get_submodule(path)
+            self._hooks.append(collection.register_forward_hook(partial(self._reordered, keys)))
+
+    def lift(self) -> None:
+        """Leave the order to TorchRec again, so that no timed step pays for a copy."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _reordered(self, keys: list[str], _: nn.Module, __: object, output: object) -> object:
+        if isinstance(output, tuple):  # A collision map's ids follow.
+            return self._reordered(keys, _, __, output[0]), *output[1:]
+        assert isinstance(output, LazyAwaitable)
+        pooled = output.wait()
+        if pooled.keys() != keys:
+            self.differed, parts = True, [pooled[key] for key in keys]
+            pooled = KeyedTensor(keys, [each.shape[1] for each in parts], torch.cat(parts, 1))
+        return LazyNoWait(pooled)
 
 
 @dataclass

@@ -216,8 +216,8 @@ class _Track:
 
     def _prepare(
         self, side: Side, given: Plan | ShardingPlan | None
-    ) -> tuple[nn.Module, Callable[[], object]]:
-        """Return a side's sharded model at the common start, and a function that takes a step."""
+    ) -> tuple[nn.Module, Callable[[], object], rival.ColumnOrder]:
+        """Return a side's model at the common start, what takes a step, and its outputs' order."""
         seed_generators(_SEED, self._device)
         module = run_or_fail_on_all_ranks(self._build, self._group)
         tables = run_or_fail_on_all_ranks(lambda: match_tables(module, self._model), self._group)
@@ -227,6 +227,7 @@ class _Track:
         configs = {name: table.config for name, table in tables.items()}
         wanted = itertools.islice(itertools.cycle(self._batches), _WARM_UP + self._steps + _AHEAD)
         stream = iter([unshared(batch, self._device) for batch in wanted])
+        order = rival.ColumnOrder(module)
         if isinstance(given, Plan):
             sharded = shard(module, given, device=self._device, process_group=self._group)
             optimizer = model_optimizer(sharded, self._optimizer, lr=self._lr)
@@ -251,6 +252,7 @@ class _Track:
                 prefetch,
             )
             step, side.note = theirs.steps_over(stream), self._how_torchrec_ran(theirs)
+            order.impose(sharded)
         with torch.no_grad():
             for table in local_shards.local_tables(sharded):
                 name = names[table.key]
@@ -259,7 +261,7 @@ class _Track:
             for key, tensor in _dense_tensors(sharded.module):
                 tensor.copy_(self._dense_start.setdefault(key, tensor.to("cpu", copy=True)))
         seed_generators(_SEED + 1 + self._group.rank(), self._device)
-        return sharded, step
+        return sharded, step, order
 
     def _how_torchrec_ran(self, pipeline: rival.TorchRecPipeline) -> str:
         notes = []
@@ -278,7 +280,9 @@ class _Track:
             for each in table.shards:
                 copy_overlap(rows, each.tensor, each.offset)
 
-    def _time(self, side: Side, sharded: nn.Module, step: Callable[[], object]) -> None:
+    def _time(
+        self, side: Side, sharded: nn.Module, step: Callable[[], object], order: rival.ColumnOrder
+    ) -> None:
         device, losses, sizes = self._device, [], [0]
 
         def after_forward(_module: nn.Module, _args: object, result: object) -> None:
@@ -293,14 +297,18 @@ class _Track:
         if device.type != "cpu":
             torch.get_device_module(device).reset_peak_memory_stats(device)
         max_over_ranks(0.0, self._group)
-        ends = [(step(), Instant(device))[1] for _ in range(_WARM_UP + self._steps)]
-        times = [a.ms_until(b) for a, b in itertools.pairwise(ends[_WARM_UP - 1 :])]
+        for _ in range(_WARM_UP):
+            step()
+        order.lift()
+        ends = [Instant(device), *((step(), Instant(device))[1] for _ in range(self._steps))]
+        times = [a.ms_until(b) for a, b in itertools.pairwise(ends)]
         if device.type != "cpu":
             sizes.append(torch.get_device_module(device).max_memory_allocated(device))
         with contextlib.suppress(StopIteration):
             while True:  # No exchange may be left under way when the side is freed.
                 step()
-        own = times, [float(loss) for loss in losses], max(sizes)
+        comparable = losses[:_WARM_UP] if order.differed else losses
+        own = times, [float(loss) for loss in comparable], max(sizes)
         all_times, all_losses, peaks = zip(*all_gather_objects(own, self._group), strict=True)
         # Ranks wait for each other, so a step that is long on one is short on another.
         side.rounds.append(np.mean(all_times, axis=0).tolist())

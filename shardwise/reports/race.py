@@ -31,7 +31,7 @@ class Side:
     by_torchrec: bool
     #: The time of each step, for each round.
     rounds: list[list[float]] = field(default_factory=list)
-    #: Of each step of the first round, the warm-up included: the mean over the ranks.
+    #: Of the first round's steps, as far as they can be compared: the mean over the ranks.
     losses: list[float] = field(default_factory=list)
     peak_bytes: int = 0
     #: How it ran, or why it did not.
@@ -85,8 +85,8 @@ class Race(Report):
 
     def _loss_difference(self, side: Side) -> float:
         """Return the largest difference from the reference's losses, as a share of their size."""
-        expected = np.array(self._reference.losses)
-        share = np.abs(side.losses - expected).max() / max(np.abs(expected).max(), 1e-30)
+        own, expected = np.array(list(zip(side.losses, self._reference.losses, strict=False))).T
+        share = np.abs(own - expected).max() / max(np.abs(expected).max(), 1e-30)
         return float(np.nan_to_num(share, nan=np.finfo(float).max))
 
     def _rows(self) -> list[Row]:

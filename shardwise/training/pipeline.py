@@ -24,8 +24,8 @@ from shardwise.kernels.autograd import ordinary_tensors
 from shardwise.kernels.collection import StartedBatch
 from shardwise.kernels.mesh import Mesh
 from shardwise.kernels.rows.lanes import keep_for
-from shardwise.kernels.torch_private import batches_yielded
-from shardwise.training.batches import arguments_of, moved
+from shardwise.kernels.torch_private import batches_yielded, version_of
+from shardwise.training.batches import arguments_of, moved, tensors_in
 from shardwise.training.model import sharded_model
 from shardwise.training.optim.clip import clip_grad_norm_
 from shardwise.training.routes import Routes, features_in, learning, watching
@@ -67,6 +67,18 @@ class _Queue:
     batches: deque[_Queued] = field(default_factory=deque)
     #: What a DataLoader's iterator had yielded at the latest read.
     yielded: int = 0
+
+    def read(self) -> object:
+        """Return the iterator's next batch, or `_END`."""
+        waiting = list(tensors_in(self.batches[-1].batch)) if self.batches else []
+        versions = list(map(version_of, waiting))
+        batch, self.yielded = next(self.source, _END), batches_yielded(self.source)
+        if versions != list(map(version_of, waiting)):
+            raise InputError(
+                "the iterator has written to a batch that it had yielded, and that was yet to "
+                "run. The pipeline reads ahead, so give each batch tensors of its own."
+            )
+        return batch
 
     def is_obsolete(self) -> bool:
         """Tell whether the program has let go of the iterator, or has started it over.
@@ -122,6 +134,12 @@ class TrainPipeline:
             )
         if not (isinstance(accumulate, int) and accumulate >= 1):
             raise InputError(f"accumulate is {accumulate!r}. Give a whole number of 1 or more.")
+        rules = self._model.tables_optimizer.rules
+        if max_norm is not None and not all(map(self._model.updates.waits_for_step, rules)):
+            raise InputError(
+                "max_norm cannot clip tables that update in the backward pass. Make the optimizer "
+                "with shardwise.optimizer(sharded, ..., update_in_step=True)."
+            )
         self._optimizer, self._scaler = optimizer, scaler
         self._accumulate, self._max_norm = accumulate, max_norm
         #: How many backward passes the present step has had.
@@ -212,8 +230,7 @@ class TrainPipeline:
         device, batches = self._mesh.device, queue.batches
         while len(batches) <= _AHEAD:
             ended = bool(batches) and batches[-1].batch is _END
-            batch = _END if ended else next(queue.source, _END)
-            queue.yielded = batches_yielded(queue.source)
+            batch = _END if ended else queue.read()
             with ordinary_tensors():
                 missing = torch.full((1,), int(batch is _END), device=device)
                 counted = dist.all_reduce(missing, group=self._mesh.group, async_op=True)

@@ -62,10 +62,10 @@ def test_the_plan_holds_what_all_ranks_measured():
 
 def test_a_module_that_writes_to_its_batch_leaves_the_users_alone():
     net, batch = jobs.Net(), jobs.batch(0, 0)
-    net.register_forward_pre_hook(lambda _, args: (*args[:-1], args[-1].add_(1)))
-    before = batch[-1].clone()
+    net.register_forward_pre_hook(lambda _, args: (args[0].add_(1), *args[1:]))
+    before = batch[0].clone()
     sw.describe_dense(sw.Model.from_module(net, batch_size=64), net, batch)
-    assert batch[-1].equal(before)
+    assert batch[0].equal(before)
 
 
 def fails_together():

@@ -27,19 +27,31 @@ def plan_of(layouts, **fields):
     return plan_for(model, layouts)
 
 
-def present_plan():
+def present_plan(item_rank=1):
     net, on = jobs.Net(rows=ROWS), {"device_type": DEVICE_TYPE}
     layouts = {"bags": ["user", "item"], "sequences": ["history"]}
+    ranks = {"item": item_rank}
     return ShardingPlan(
         {
             path: construct_module_sharding_plan(
                 getattr(net, path),
-                {name: table_wise(1, compute_kernel="fused") for name in names},
+                {name: table_wise(ranks.get(name, 1), compute_kernel="fused") for name in names},
                 **on,
             )
             for path, names in layouts.items()
         }
     )
+
+
+def races_a_plan_that_orders_columns_otherwise():
+    plans = {"ours": plan_of([("table_wise", [0])] * 3), "today": present_plan(item_rank=0)}
+    batches = jobs.batches(dist.get_rank(), 5)
+    report = sw.trial(lambda: jobs.Net(rows=ROWS), batches, plans, steps=2, rounds=1, progress=None)
+    assert report.frame.losses_agree.all()
+
+
+def test_torchrecs_order_of_columns_does_not_count_as_another_loss():
+    on_ranks(races_a_plan_that_orders_columns_otherwise, 2)
 
 
 def races():

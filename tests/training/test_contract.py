@@ -275,6 +275,15 @@ def check_a_sequence_collections_output_acts_as_a_dict():
     assert (list(output), len(output), "f" in output, "g" in output) == (["f"], 1, True, False)
 
 
+def check_a_second_optimizer_forgets_the_firsts_schedule():
+    module = Tower()
+    sharded = sw.shard(module, plan_of_module(module))
+    for rate in (0.1, 0.001):
+        optimizer = sw.optimizer(sharded, lr=rate)
+        lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        assert {group["lr"] for group in optimizer.param_groups} == {rate}
+
+
 def check_options_that_reach_only_the_dense_layers_are_named():
     module = Tower()
     sharded = sw.shard(module, plan_of_module(module, optimizer="adagrad"))

@@ -458,6 +458,11 @@ def check_wrong_arguments_are_named():
         job.pipeline.progress([batch(0, 0)])
     with pytest.raises(sw.InputError, match="Pass what shard"):
         sw.TrainPipeline(job.whole, job.optimizer)
+    with pytest.raises(sw.InputError, match="max_norm cannot clip"):
+        Job("", in_step=False, max_norm=1.0)
+    same = batch(0, 0)
+    with pytest.raises(sw.InputError, match="tensors of its own"):
+        job.pipeline.progress((same["ids"].values().zero_(), same)[1] for _ in range(3))
     with pytest.raises(sw.InputError, match="whole number"):
         sw.TrainPipeline(job.sharded, job.optimizer, accumulate=0)
 

@@ -82,11 +82,12 @@ class ModelOptimizer(CombinedOptimizer):
         self.defaults |= defaults
         for rule in self._rules:
             if rule.initial_lr is None and "lr" in options:
+                rule.param_group = {"params": []}  # An earlier optimizer's schedule is over.
                 rule.give_rate(float(options["lr"]))
                 if missed := rule.differences(optimizer_class, options):
                     warn(
-                        f"optimizer() gives the tables only its lr, and not {some(missed)}. To "
-                        "have them train as the dense layers do, give that to shard() too."
+                        f"optimizer() gives the tables only its lr, and not {some(missed)}. Give "
+                        "their options to shard(). If you want the defaults, give it just their lr."
                     )
             for name in defaults.keys() & {"betas", "momentum"}:
                 rule.show_option(name, defaults[name])

@@ -126,10 +126,10 @@ class TableOptimizer:
         return {name: group[name] for name in _SCHEDULED if name in group and own.get(name)}
 
     def differences(self, optimizer_class: object, options: Mapping[str, Any]) -> list[str]:
-        """Return those of `options` that these tables would honour, and have otherwise."""
+        """Return the options in which another optimizer of the same class differs from this one."""
         if optimizer_class is not OPTIMIZER_CLASSES.get(self.kind):
             return []
-        names = sorted(options.keys() & self._own_options.keys() & _SHARED - {"lr"})
+        names = sorted(options.keys() & self._own_options.keys() - _WITHOUT_EFFECT - {"lr"})
         return [name for name in names if options[name] != self._own_options[name]]
 
     def show_option(self, name: str, otherwise: object) -> None:
