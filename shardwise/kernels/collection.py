@@ -177,8 +177,9 @@ class ShardedCollection(TorchRecModule):
         with ordinary_tensors():
             same = (each for each in self.offered if each.given.matches(features))
             if started := next(same, None):
-                self.offered.remove(started)
-                return self.compute(started.context, started.ids())
+                result = self.compute(started.context, started.ids())
+                self.offered.remove(started)  # After an error it stays, to be cancelled.
+                return result
             context = Context()
             return self.compute(context, self.input_dist(context, features).wait().wait())
 

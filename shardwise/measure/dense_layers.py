@@ -17,6 +17,7 @@ from shardwise.common.errors import InputError
 from shardwise.core.model import Model
 from shardwise.formats.collections import Collection, find_collections
 from shardwise.formats.modules import tables_of
+from shardwise.kernels.torch_private import share_forward_hooks
 from shardwise.measure.timing import stopwatch
 from shardwise.measure.traffic import HostIds, Lookup, batch_size_of, samples_in
 from shardwise.training.batches import arguments_of, moved, tensors_in, unshared
@@ -101,6 +102,7 @@ class _StandIn(nn.Module):
         self._remaps = collection.kind.facts.remaps_ids
         # A collision map is sharded with its tables. The raw ids then show their traffic.
         self.__dict__["replaced"] = collection.outer if self._remaps else collection.module
+        share_forward_hooks(self.replaced, self)
         self.note: Callable[[str], None] = lambda _: None
         #: The inputs of each call in this forward pass.
         self.inputs: list[KeyedJaggedTensor] = []

@@ -12,6 +12,8 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
+from shardwise.kernels.rows import lanes
+
 Batch = TypeVar("Batch")
 
 _LEAVES = (torch.Tensor, JaggedTensor, KeyedJaggedTensor, KeyedTensor)
@@ -69,8 +71,11 @@ def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Bat
 
 def unshared(batch: Batch, device: torch.device) -> Batch:
     """Return a batch that a module on `device` may write to. One that has to move is not copied."""
-    there = any(each.device == device for each in tensors_in(batch))
-    return copy.deepcopy(batch) if there else batch
+    if not any(each.device == device for each in tensors_in(batch)):
+        return batch
+    # Left to itself, deepcopy would copy all of a data set of which the batch is a slice.
+    clones = {id(each): each.detach().clone() for each in lanes.tensors_in(batch)}
+    return copy.deepcopy(batch, clones)
 
 
 def leaves_of(value: object) -> Iterator[object]:

@@ -70,10 +70,11 @@ class _Queue:
 
     def read(self) -> object:
         """Return the iterator's next batch, or `_END`."""
-        waiting = list(tensors_in(self.batches[-1].batch)) if self.batches else []
-        versions = list(map(version_of, waiting))
+        waiting = tensors_in(self.batches[-1].batch if self.batches else None)
+        versions = {each.data_ptr(): version_of(each) for each in waiting if _has_memory(each)}
         batch, self.yielded = next(self.source, _END), batches_yielded(self.source)
-        if versions != list(map(version_of, waiting)):
+        again = (t for t in tensors_in(batch) if _has_memory(t) and t.data_ptr() in versions)
+        if any(version_of(each) != versions[each.data_ptr()] for each in again):
             raise InputError(
                 "the iterator has written to a batch that it had yielded, and that was yet to "
                 "run. The pipeline reads ahead, so give each batch tensors of its own."
@@ -318,6 +319,10 @@ class TrainPipeline:
             self._scaler.update()
         else:
             self._optimizer.step()
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.numel() > 0
 
 
 def _loss(result: object) -> torch.Tensor:

@@ -17,6 +17,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 import shardwise as sw
 from shardwise.formats.torchrec_plans.objects import to_torchrec
+from shardwise.kernels.torch_private import apply_optimizer_in_backward
 from tests.kernels import towers
 from tests.kernels.test_loops import MIXED, OTHER, REPLICATED, Pair, on
 from tests.kernels.towers import Tower, assert_same_weights, batch, plan_of_module
@@ -282,6 +283,21 @@ def check_a_second_optimizer_forgets_the_firsts_schedule():
         optimizer = sw.optimizer(sharded, lr=rate)
         lr_scheduler.LambdaLR(optimizer, lambda _: 1)
         assert {group["lr"] for group in optimizer.param_groups} == {rate}
+
+
+def resumes_tables_that_had_rates_of_their_own(folder):
+    saved, module = Tower(), Tower()
+    for number, weight in enumerate(towers.table_parameters(saved)):
+        apply_optimizer_in_backward(torch.optim.SGD, [weight], {"lr": 1.0 + number})
+    sw.save_checkpoint(sw.shard(saved, plan_of_module(saved)), folder)
+    sharded = sw.shard(module, plan_of_module(module), lr=0.5)
+    with pytest.warns(sw.ShardwiseWarning, match="keep this program's"):
+        sw.load_checkpoint(sharded, folder)
+    assert [group["lr"] for group in sharded.fused_optimizer.param_groups] == [0.5]
+
+
+def test_no_table_resumes_at_anothers_rate(tmp_path):
+    on_ranks(resumes_tables_that_had_rates_of_their_own, 2, tmp_path)
 
 
 def check_options_that_reach_only_the_dense_layers_are_named():

@@ -434,11 +434,27 @@ def check_a_new_pipeline_takes_over_from_an_abandoned_one():
     weight = job.sharded.module.bags.embedding_bags["w"].weight
     with torch.no_grad():
         weight.mul_(2)
-    for _ in range(2):
-        job.pipeline.progress(batches)
-    weight.data.mul_(2)
-    with pytest.raises(sw.InputError, match="drain"):
-        job.pipeline.progress(batches)
+
+
+def check_a_write_through_any_view_is_refused_and_a_read_is_not():
+    job = Job()
+    batches = job.batches(range(20))
+    weight = job.sharded.module.bags.embedding_bags["w"].weight
+    norms = []
+    job.sharded.register_forward_hook(lambda *_: norms.append(weight.detach().norm()))
+    for write in (
+        lambda: weight.data.mul_(2),
+        lambda: weight.view(-1).mul_(2),
+        lambda: torch.mul(weight, 2, out=weight),
+    ):
+        for _ in range(3):
+            job.pipeline.progress(batches)
+            weight.detach().norm()
+        with torch.no_grad():
+            write()
+        with pytest.raises(sw.InputError, match="drain"):
+            job.pipeline.progress(batches)
+        job.pipeline.drain()
 
 
 def check_a_batch_keeps_its_class_and_a_result_all_its_outputs():
@@ -460,6 +476,9 @@ def check_wrong_arguments_are_named():
         sw.TrainPipeline(job.whole, job.optimizer)
     with pytest.raises(sw.InputError, match="max_norm cannot clip"):
         Job("", in_step=False, max_norm=1.0)
+    factors = torch.ones(4)
+    slices = (batch(step, 0, factors[step].mul_(1)) for step in range(4))
+    job.pipeline.progress(slices)
     same = batch(0, 0)
     with pytest.raises(sw.InputError, match="tensors of its own"):
         job.pipeline.progress((same["ids"].values().zero_(), same)[1] for _ in range(3))

@@ -132,16 +132,18 @@ class ShardedWeight(GuardedParameter):
         with as_plain_tensors():
             if name.startswith(_NO_VALUES) or name.endswith("_like") or name == "__set__":
                 return func(*args, **kwargs)
-            weight = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
-            target = args[0] if args else kwargs.get("tensor")
+            weights = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+            weight, target = weights[0], args[0] if args else kwargs.get("tensor")
             if target is weight and (name == "__setitem__" or name[-1] == "_" != name[0]):
                 weight.owner.before_access(writing=True)
                 return func(*args, **kwargs)
             looks = name in ("data", "detach") or not torch.is_grad_enabled()
             if looks and name not in _WHOLE_TABLE and not weight.owner.in_forward():
-                weight.owner.before_access(writing=False)
+                for each in weights:
+                    each.owner.before_access(writing=False)
+                    each.owner.lend(torch.Tensor.detach(each))
                 result = func(*args, **kwargs)
-                if name in ("data", "detach"):
+                if name == "data":  # Unlike any other view, it counts writes on its own.
                     weight.owner.lend(result)
                 return result
             try:  # It may fail on some ranks only, as their shards differ in shape.

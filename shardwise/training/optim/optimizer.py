@@ -1,7 +1,7 @@
 """One optimizer for a sharded model: fused tables, replicated tables and dense parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -136,6 +136,13 @@ class ModelOptimizer(CombinedOptimizer):
         self._updates.drop_gradients()
         if self.dense:
             self.dense.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: object) -> NoReturn:
+        """Refuse parameters that the sharded model does not know, and so would not average."""
+        raise InputError(
+            "this optimizer has all the model's parameters. Put further ones in the module before "
+            "shard(), or give them an optimizer of their own."
+        )
 
     def adopt_unfrozen(self) -> None:
         """Put dense parameters that have been unfrozen in the first dense group."""

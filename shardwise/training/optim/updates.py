@@ -247,6 +247,7 @@ class Updates:
         self.require_rates(self.held_rules())
         for store in self.stores:
             store.check_ids()
+            store.require_no_missed_write()
         holders = self.holders(rules)
         for store in self.stores:
             store.held_rules -= rules

@@ -6,7 +6,7 @@ module's. So it makes no difference whether a table was fused or replicated.
 
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.common.errors import InputError, ShardwiseWarning, some
+from shardwise.common.errors import InputError, ShardwiseWarning, some, warn
 from shardwise.common.files import PathLike
 from shardwise.core.shard import HERE, Shard
 from shardwise.kernels import local_shards
@@ -168,15 +168,29 @@ def load_checkpoint(
         key: each for key, each in saved["extra_state"].items() if key in live.extra_state
     }
     state_dicts.load_extra_state(sharded, extra_state)
-    for table in tables:
-        if (
-            isinstance(table.rule, TableOptimizer)
-            and "lr" in (entry := entries[table.key])["group"]
-        ):
-            table.rule.param_group.update(entry["group"])
-            table.rule.give_rate(Progress(*entry["progress"]).lr)
+    _restore_rates(tables, entries)
     write_progress(tables, {key: Progress(*entry["progress"]) for key, entry in entries.items()})
     return saved["extra"]
+
+
+def _restore_rates(tables: Iterable[LocalTable], entries: Mapping[str, Any]) -> None:
+    """Give the tables their saved rates, unless some that now share one were saved with several."""
+    by_rule: dict[TableOptimizer, dict[float, Mapping[str, Any]]] = {}
+    for table in tables:
+        entry = entries[table.key]
+        if isinstance(table.rule, TableOptimizer) and "lr" in entry["group"]:
+            by_rule.setdefault(table.rule, {})[Progress(*entry["progress"]).lr] = entry["group"]
+    for rule, groups in by_rule.items():
+        (lr, group), *others = groups.items()
+        if others:
+            warn(
+                f"Tables that share a learning rate were saved with {some(map(str, groups))}, so "
+                "they keep this program's. To resume each at its own, give each its optimizer "
+                "with apply_optimizer_in_backward."
+            )
+        else:
+            rule.param_group.update(group)
+            rule.give_rate(lr)
 
 
 def _overlap(
