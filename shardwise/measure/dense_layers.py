@@ -102,7 +102,7 @@ class _StandIn(nn.Module):
         self._remaps = collection.kind.facts.remaps_ids
         # A collision map is sharded with its tables. The raw ids then show their traffic.
         self.__dict__["replaced"] = collection.outer if self._remaps else collection.module
-        share_forward_hooks(self.replaced, self)
+        share_forward_hooks(self.__dict__["replaced"], self)
         self.note: Callable[[str], None] = lambda _: None
         #: The inputs of each call in this forward pass.
         self.inputs: list[KeyedJaggedTensor] = []
