@@ -8,7 +8,7 @@ model's outputs. TorchRec is set up in `rival.py`. Shardwise gets `auto_plan` an
 The tables are those of bundled models, cut short. Ids are drawn from a Zipf law over a table's
 full height and then folded onto the rows that are left, so the cut adds few repeats.
 
-Each case replaces its line in results/race.csv.
+results/race.csv keeps each case's latest three runs.
 """
 
 import argparse
@@ -43,6 +43,7 @@ from shardwise.measure.synthetic import Tables, draw_batch
 from shardwise.measure.timing import max_over_ranks, take_turns
 
 RESULTS = Path(__file__).parent / "results" / "race.csv"
+KEPT_RUNS = 3
 CPU = torch.device("cpu")
 DENSE_FEATURES, DENSE_LR = 13, 0.01
 ADAGRAD = {"lr": 0.05, "eps": 1e-5}
@@ -196,14 +197,14 @@ def race(case: Case, gbit: float, rounds: int) -> dict[str, float]:
 
 
 def report(lines: list[dict[str, object]], path: Path | None) -> None:
-    """Print the results, and put them in place of the same cases' lines in `path`."""
+    """Print the results, and add them to the latest ones in `path`."""
     frame = pd.DataFrame(lines)
     print(frame.to_string(index=False))
     mean = statistics.geometric_mean(frame["ratio"])
     print(f"TorchRec's step over Shardwise's, measured: {mean:.2f} (geometric mean)")
     if path:
         frame = pd.concat([pd.read_csv(path), frame]) if path.exists() else frame
-        frame = frame.drop_duplicates(["gbit", "case"], keep="last").sort_values(["gbit", "case"])
+        frame = frame.groupby(["gbit", "case"]).tail(KEPT_RUNS).sort_values(["gbit", "case"])
         write_text(path, frame.to_csv(index=False))
 
 
