@@ -35,11 +35,12 @@ from shardwise.measure.timing import take_turns
 MODELS = ("criteo-kaggle", "mlperf-dlrm", "tzrec-taobao")
 STRATEGIES = ("ilp", "table_wise", "row_wise", "column_wise")
 RANKS, BATCH_SIZE, WEIGHT_BYTES = 2, 512, 128 * MIB
+ADAGRAD = {"lr": 0.01, "eps": 1e-8}
 
 
 def with_adagrad(model):
     tables = Tables(model)
-    _apply_optimizer_in_backward(torch.optim.Adagrad, tables.parameters(), {"lr": 0.01})
+    _apply_optimizer_in_backward(torch.optim.Adagrad, tables.parameters(), ADAGRAD)
     return tables
 
 
@@ -50,7 +51,7 @@ def overhead(plan, steps):
     ours = EmbeddingStep(sw.shard(with_adagrad(model), plan), model)
     plain = DistributedModelParallel(tables, plan=to_torchrec(plan, tables, "cpu"))
     replicated = [p for _, p in in_backward_optimizer_filter(plain.named_parameters())]
-    optimizers = [torch.optim.Adagrad(replicated, lr=0.01)] if replicated else []
+    optimizers = [torch.optim.Adagrad(replicated, **ADAGRAD)] if replicated else []
     plain_step = EmbeddingStep(plain, model)
 
     def theirs(batch):
