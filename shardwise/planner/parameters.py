@@ -224,7 +224,7 @@ class Branching:
     #: looked at in each phase; and how many counts are then weighed.
     tier_memory_price: float = 0.1
     tier_sizes: int = 4
-    tier_trials: int = 4
+    tier_trials: int = 3
     #: Both are multiplied by this for a node that no other split is found for.
     last_effort: int = 6
     #: A smaller top tier is preferred if it keeps this share of the promise.
