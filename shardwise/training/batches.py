@@ -70,7 +70,10 @@ def moved(batch: Batch, device: torch.device, non_blocking: bool = False) -> Bat
 
 
 def unshared(batch: Batch, device: torch.device) -> Batch:
-    """Return a batch that a module on `device` may write to. One that has to move is not copied."""
+    """Return a copy of a batch that is on `device`, so that a module may write to it.
+
+    A batch that is elsewhere is returned as it is, since moving it will copy it.
+    """
     if not any(each.device == device for each in tensors_in(batch)):
         return batch
     # Left to itself, deepcopy would copy all of a data set of which the batch is a slice.

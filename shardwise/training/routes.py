@@ -26,7 +26,7 @@ class Routes:
 
     #: In order, those that take the batch's own ids as they are.
     calls: list[tuple[str, Route]] = field(default_factory=list)
-    #: How many others each collection has.
+    #: For each collection, how many calls take ids that the forward pass made or changed.
     others: Counter[str] = field(default_factory=Counter)
 
 

@@ -33,7 +33,10 @@ class PendingResult(LazyAwaitable[T], Generic[T]):
 
 
 class PendingDict(PendingResult[T]):
-    """One that is a dict. Python looks for these methods on the class, and not by `__getattr__`."""
+    """A sequence collection's pending output, which allows `for`, `in` and `len` as a dict does.
+
+    Python looks for these methods on the class, so `LazyAwaitable.__getattr__` cannot supply them.
+    """
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())

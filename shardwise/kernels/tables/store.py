@@ -50,6 +50,7 @@ class TableStore:
         self.held_rules: set[UpdateRule] = set()
         self._rules = {table.optimizer for table in config.tables.values()}
         self._unchecked: IdCheck | None = None
+        #: Views of the weights that the program has taken, each with its count of writes then.
         self._lent: list[tuple[torch.Tensor, int]] = []
         #: Whether a cache locks the rows of a lookup until their update.
         self._locks_rows = any(
@@ -196,7 +197,7 @@ class TableStore:
 
     def lend(self, alias: torch.Tensor) -> None:
         """Note a plain tensor over a table's memory, through which the program may write."""
-        if any(part.has_fetched_ahead() for part in self._parts):
+        if self._has_fetched_ahead():
             self._lent.append((alias, version_of(alias)))
 
     def require_no_missed_write(self) -> None:
@@ -205,8 +206,11 @@ class TableStore:
         if any(version_of(alias) != version for alias, version in lent):
             self._require_nothing_fetched()
 
+    def _has_fetched_ahead(self) -> bool:
+        return any(part.has_fetched_ahead() for part in self._parts)
+
     def _require_nothing_fetched(self) -> None:
-        if any(part.has_fetched_ahead() for part in self._parts):
+        if self._has_fetched_ahead():
             raise InputError(
                 "other ranks already hold a table's rows for the next batch, and would miss a "
                 "write to its weight. Call the pipeline's drain() on every rank first."
